@@ -1,0 +1,1 @@
+"""Fast formulations: functions from arrays to arrays that know nothing of the engine."""
