@@ -1,0 +1,32 @@
+"""Two ways to steer how XLA's CPU back end fuses operations. Neither changes a value.
+
+``lax.optimization_barrier`` does not serve, as older versions of XLA remove it before they fuse.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+
+def apart(function: Callable[..., Array], *arrays: Array) -> Array:
+    """``function(*arrays)``, compiled as a call that nothing fuses into or out of.
+
+    Its arguments and result are then in memory, and its loops run over the shape of its result. Otherwise a
+    reshape after it would set the loops, and a loop over merged axes does not vectorise.
+    """
+    return set_xla_metadata(jax.jit(function)(*arrays), inlineable="false")
+
+
+def fence(array: Array) -> Array:
+    """The array, behind an operation that ordinary loop fusion crosses but library calls and rewrites do not.
+
+    A large sum is a library call that takes in the arithmetic before it, and so forces every slice and
+    broadcast that the arithmetic reads into memory.
+    """
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        return array
+    info = jnp.finfo(array.dtype)
+    return lax.reduce_precision(array, info.nexp, info.nmant)
