@@ -1,0 +1,233 @@
+"""Every private JAX import, and every difference between the JAX versions that we support."""
+
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+OLDEST_JAX = (0, 10, 2)
+if jax.__version_info__ < OLDEST_JAX:
+    raise ImportError(
+        f"mooncake_jax needs jax {'.'.join(map(str, OLDEST_JAX))} or later, but found {jax.__version__}. "
+        "Upgrade it with: pip install --upgrade jax"
+    )
+
+# ruff: noqa: E402
+from jax._src import ad_util, core, dtypes, sharding_impls, source_info_util, traceback_util
+from jax._src import config as jax_config
+from jax._src import linear_util as lu
+from jax._src.interpreters import partial_eval as pe
+from jax._src.lax import lax as lax_internal
+from jax._src.state import discharge
+from jax._src.state.types import AbstractRef, RefEffect
+
+# Any, because these differ between versions in ways that a type checker would trip on.
+Aval = Any
+Jaxpr = Any
+Eqn = Any
+SourceInfo = Any
+
+Tracer = core.Tracer
+Literal = core.Literal
+Primitive = core.Primitive
+WrappedFun = lu.WrappedFun
+Zero = ad_util.Zero
+SymbolicZero = ad_util.SymbolicZero
+JaxprTrace: Any = pe.DynamicJaxprTrace
+JaxprTracer: Any = pe.DynamicJaxprTracer
+EvalTrace = core.EvalTrace
+
+eval_jaxpr = core.eval_jaxpr
+eval_context = core.eval_context
+set_current_trace = core.set_current_trace
+to_concrete_value = core.to_concrete_value
+pvary = core.pvary
+canonicalize_value = dtypes.canonicalize_value
+zeros_like_aval = ad_util.zeros_like_aval
+# Everything ambient that a trace depends on: x64, matmul precision, the mesh, named axes.
+trace_context = jax_config.trace_context
+# Leaves JAX's frames and ours out of the traceback of an error in user code.
+api_boundary = traceback_util.api_boundary
+
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+_OUR_FOLDER = os.path.dirname(__file__) + os.sep
+source_info_util.register_exclusion(_OUR_FOLDER)
+traceback_util.register_exclusion(_OUR_FOLDER)
+
+
+def current_trace() -> Any:
+    return core.trace_ctx.trace
+
+
+def convert(x: Any, dtype: Any, weak_type: bool) -> jax.Array:
+    return lax_internal._convert_element_type(x, dtype, weak_type)
+
+
+# ---- jaxprs: 0.10 has open and closed ones, later versions have one class
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, (core.Jaxpr, core.ClosedJaxpr))
+
+
+def open_jaxpr(jaxpr: Jaxpr) -> Jaxpr:
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def binders(jaxpr: Jaxpr) -> list[Any]:
+    """The variables for a jaxpr's constants, then those for its arguments."""
+    jaxpr = open_jaxpr(jaxpr)
+    return [*jaxpr.constvars, *jaxpr.invars]
+
+
+def attached_consts(jaxpr: Jaxpr) -> Sequence[Any]:
+    return getattr(jaxpr, "consts", ())
+
+
+def close_jaxpr(jaxpr: Jaxpr) -> Jaxpr:
+    """A freshly traced jaxpr as one whose constants are its leading arguments."""
+    return core.ClosedJaxpr(pe.convert_constvars_jaxpr(jaxpr), ())
+
+
+def _debug_info(name: str) -> Any:
+    return core.DebugInfo("mooncake_jax", name, None, None)
+
+
+def trace_to_jaxpr(function: Callable[..., Sequence[Any]], avals: Sequence[Aval]) -> tuple[Jaxpr, list[Any]]:
+    """Trace a function from arrays to a list of arrays, uncached. Returns the jaxpr and its constants."""
+    wrapped = lu.wrap_init(function, debug_info=_debug_info(getattr(function, "__name__", "function")))
+    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(wrapped, list(avals))
+    return jaxpr, consts
+
+
+def start_trace(trace_type: Any, name: str) -> Any:
+    return trace_type(_debug_info(name), parent_trace=current_trace())
+
+
+def run_trace(trace: Any, function: Callable[..., Sequence[Any]], avals: Sequence[Aval]) -> tuple[Jaxpr, list[Any]]:
+    """As ``trace_to_jaxpr``, on a trace from ``start_trace``."""
+    with source_info_util.reset_name_stack():
+        source = source_info_util.current()
+        arguments = [trace.new_arg(aval, source) for aval in avals]
+        with core.set_current_trace(trace):
+            results = function(*arguments)
+        results = [trace.to_jaxpr_tracer(canonicalize_value(result), source) for result in results]
+        return trace.frame.to_jaxpr(trace, results, trace.frame.debug_info, source)
+
+
+def scan_counts(params: Any) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carried, _ = params["ft_in"].unpack()
+    return len(consts), len(carried)
+
+
+def has_placement(jit_params: Any) -> bool:
+    """Whether a ``jit`` equation asks for shardings, layouts or compiler options."""
+    shardings = (*jit_params["in_shardings"], *jit_params["out_shardings"])
+    layouts = (*jit_params["in_layouts"], *jit_params["out_layouts"])
+    return (
+        any(not isinstance(sharding, sharding_impls.UnspecifiedValue) for sharding in shardings)
+        or any(layout is not None for layout in layouts)
+        or bool(jit_params["compiler_options_kvs"])
+    )
+
+
+def call_placed(
+    eqn: Eqn, function: Callable[..., Sequence[Any]], args: Sequence[Any], inputs: Sequence[Any], outputs: Sequence[Any]
+) -> Sequence[Any]:
+    """Call ``function`` through a ``jit`` like ``eqn``, with these shardings first and the rest left open."""
+    jaxpr, consts = trace_to_jaxpr(function, [jax.typeof(arg) for arg in args])
+    jaxpr = close_jaxpr(jaxpr)
+
+    def padded(shardings: Sequence[Any], count: int) -> tuple[Any, ...]:
+        given = [sharding_impls.UNSPECIFIED if sharding is None else sharding for sharding in shardings]
+        return (*given, *[sharding_impls.UNSPECIFIED] * (count - len(given)))
+
+    operands, results = len(consts) + len(args), len(jaxpr.out_avals)
+    params = dict(
+        eqn.params,
+        jaxpr=jaxpr,
+        in_shardings=padded([*[None] * len(consts), *inputs], operands),
+        out_shardings=padded(outputs, results),
+        in_layouts=(None,) * operands,
+        out_layouts=(None,) * results,
+        donated_invars=(False,) * operands,
+    )
+    return eqn.primitive.bind(*consts, *args, **params)
+
+
+def trace_custom_vjp_forward(params: Any, perturbed: Sequence[bool]) -> tuple[Jaxpr, Sequence[Any], Sequence[Any]]:
+    """A ``custom_vjp``'s forward rule, its constants, and for each residual the operand that it is, if any.
+
+    The backward rule reads the residuals' structure from a store that tracing the forward rule fills. JAX memoises
+    that tracing by its arguments, so an earlier result would leave the structure of another call in the store.
+    """
+    thunk = params["fwd_jaxpr_thunk"].f
+    if params["symbolic_zeros"]:  # only then can the structure depend on what is perturbed
+        thunk = inspect.getclosurevars(thunk).nonlocals.get("fn", thunk)
+    jaxpr, consts = thunk(*(flag or not params["symbolic_zeros"] for flag in perturbed))
+    return jaxpr, consts, params["out_trees"]()[2]
+
+
+def custom_vjp_cotangents(returned: Any) -> Sequence[Any]:
+    """What a flat ``custom_vjp`` backward function returned, without the logs of later versions."""
+    with_logs = isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[0], list)
+    return returned[0] if with_logs else returned
+
+
+# ---- effects and references
+
+
+def has_effects(effects: Any) -> bool:
+    """Whether running something twice, or not at all, could be seen. Naming a mesh axis cannot."""
+    return any(not isinstance(effect, core.NamedAxisEffect) for effect in effects)
+
+
+def is_ref(aval: Aval) -> bool:
+    return isinstance(aval, AbstractRef)
+
+
+def uses_refs(jaxpr: Jaxpr) -> bool:
+    return any(isinstance(effect, (RefEffect, core.InternalMutableArrayEffect)) for effect in jaxpr.effects)
+
+
+def discharge_refs(closed: Jaxpr) -> Jaxpr:
+    """A jaxpr that takes values for references, and returns their final values after its own results."""
+    return discharge.discharge_state(closed, lower=False)  # lowering would strip custom rules
+
+
+# ---- source lines
+
+
+def at_source(source: SourceInfo) -> Any:
+    """A context in which new equations are attributed to ``source``."""
+    names = source_info_util.current_name_stack() + source.name_stack
+    return source_info_util.user_context(source.traceback, name_stack=names)
+
+
+def inlined_source(call: SourceInfo, inner: SourceInfo, keep_line: bool) -> SourceInfo:
+    traceback = inner.traceback if keep_line else call.traceback
+    return source_info_util.SourceInfo(traceback, call.name_stack + inner.name_stack)
+
+
+def user_line(source: SourceInfo) -> str | None:
+    """``file:line (function)`` for the innermost frame that is neither JAX's nor ours."""
+    frame = source_info_util.user_frame(source.traceback)
+    return None if frame is None else f"{frame.file_name}:{frame.start_line} ({frame.function_name})"
+
+
+def defined_in_jax(debug_info: Any) -> str | None:
+    """``"nn/functions.py:relu"`` and the like for one of JAX's own functions, otherwise ``None``."""
+    name, _, place = (debug_info.func_src_info or "").partition(" at ")
+    if not place.startswith(_JAX_FOLDER):
+        return None
+    file = place.removeprefix(_JAX_FOLDER).rpartition(":")[0].replace(os.sep, "/")
+    return f"{file.removeprefix('_src/')}:{name}"
+
+
+# Inside `shard_map`, makes arrays vary over the same mesh axes, as a primitive's operands must.
+match_varying_axes = core.auto_insert_reshard

@@ -1,0 +1,1 @@
+"""What users call: transforms, prepared caches, and the means to write rules."""

@@ -1,0 +1,157 @@
+"""``grad``, ``value_and_grad``, ``vjp``, ``jvp`` and ``linearize``: drop-in replacements for JAX's."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .. import _compat
+from ..config import Config, resolve
+from ..engine.cotangents import dense_form, vary_like
+from . import arguments
+from .arguments import Argnums
+from .linear_maps import LinearMap, linearized, pulled_back
+from .traced import Traced, as_cotangents, as_tangents
+
+
+def value_and_grad(
+    fun: Callable[..., Any],
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    *,
+    config: Config | None = None,
+) -> Callable[..., tuple[Any, Any]]:
+    """A function that gives the value of the scalar ``fun`` and its gradient, as ``jax.value_and_grad``.
+
+    Args:
+        fun: returns a scalar, or ``(scalar, aux)`` with ``has_aux``.
+        argnums: which positional arguments to differentiate. A sequence gives a tuple of gradients.
+        has_aux: the value is then ``(scalar, aux)``.
+        holomorphic: promise that ``fun`` is holomorphic, with complex inputs and output.
+        allow_int: accept integer and boolean inputs, whose gradients have dtype ``float0``.
+        config: how the derivative is built.
+    """
+    arguments.require_callable(fun)
+    chosen, options = arguments.as_argnums(argnums), resolve(config)
+
+    @_compat.api_boundary
+    def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        function, primals = arguments.choose(fun, chosen, args, kwargs)
+        arguments.require_inputs("grad", primals, holomorphic=holomorphic, allow_int=allow_int)
+        traced = Traced(function, primals, has_aux, options)
+        _require_scalar(traced)
+        arguments.require_outputs("grad", traced.out_avals, holomorphic=holomorphic)
+
+        adjoint = traced.adjoint()
+        outputs, residuals = adjoint.run_forward(*traced.args)
+        cotangents = adjoint.run_reverse(residuals, _one(dense_form(traced.out_avals[0])))
+        value, aux = traced.value_and_aux(outputs)
+        gradients = traced.in_tree.unflatten(as_cotangents(cotangents, traced.in_avals))
+        return (value, aux) if has_aux else value, arguments.per_argnums(chosen, gradients)
+
+    return wraps(fun, value_and_gradient, "Value and gradient")
+
+
+def grad(
+    fun: Callable[..., Any],
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    *,
+    config: Config | None = None,
+) -> Callable[..., Any]:
+    """A function that gives the gradient of the scalar ``fun``, as ``jax.grad``.
+
+    The arguments are those of ``value_and_grad``. With ``has_aux`` the result is ``(gradient, aux)``.
+    """
+    value_and_gradient = value_and_grad(fun, argnums, has_aux, holomorphic, allow_int, config=config)
+
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        value, derivative = value_and_gradient(*args, **kwargs)
+        return (derivative, value[1]) if has_aux else derivative
+
+    return wraps(fun, gradient, "Gradient")
+
+
+@_compat.api_boundary
+def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False, config: Config | None = None) -> tuple[Any, ...]:
+    """``(fun(*primals), pullback)``, and then the aux with ``has_aux``, as ``jax.vjp``.
+
+    ``pullback(cotangent)`` gives a tuple with a cotangent for each primal. It is a pytree of the values that the
+    forward pass saved, and may be called many times.
+    """
+    arguments.require_callable(fun)
+    return _with_linear_map(Traced(fun, primals, has_aux, resolve(config)), pulled_back)
+
+
+@_compat.api_boundary
+def linearize(
+    fun: Callable[..., Any], *primals: Any, has_aux: bool = False, config: Config | None = None
+) -> tuple[Any, ...]:
+    """``(fun(*primals), pushforward)``, and then the aux with ``has_aux``, as ``jax.linearize``.
+
+    ``pushforward(*tangents)`` gives the tangent of the value. It is a pytree, and may be called many times.
+    """
+    arguments.require_callable(fun)
+    return _with_linear_map(Traced(fun, primals, has_aux, resolve(config)), linearized)
+
+
+@_compat.api_boundary
+def jvp(
+    fun: Callable[..., Any],
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+    has_aux: bool = False,
+    *,
+    config: Config | None = None,
+) -> tuple[Any, ...]:
+    """``fun(*primals)`` and its derivative along ``tangents``, and then the aux with ``has_aux``, as ``jax.jvp``."""
+    arguments.require_callable(fun)
+    if not isinstance(primals, (tuple, list)) or not isinstance(tangents, (tuple, list)):
+        raise TypeError(
+            "The primals and tangents given to jvp must be tuples or lists, "
+            f"but got {type(primals).__name__} and {type(tangents).__name__}."
+        )
+    leaves, tree = jax.tree.flatten(tuple(primals))
+    avals = [arguments.type_of(leaf, "Each primal").to_tangent_aval() for leaf in leaves]
+    given = arguments.require_like(tuple(tangents), tree, avals, "tangents", (TypeError, ValueError, TypeError))
+
+    traced = Traced(fun, primals, has_aux, resolve(config))
+    seeds = [vary_like(tangent, aval) if flag else None for tangent, aval, flag in zip(given, avals, traced.active)]
+    outputs, pushed = traced.pushforward().run(traced.args, seeds)
+    value, aux = traced.value_and_aux(outputs)
+    tangent = traced.out_tree.unflatten(as_tangents(pushed, traced.out_avals))
+    return (value, tangent, aux) if has_aux else (value, tangent)
+
+
+def wraps(fun: Callable[..., Any], derivative: Callable[..., Any], what: str) -> Callable[..., Any]:
+    """Give ``derivative`` the name and signature of ``fun``, which ``jit`` needs for ``static_argnames``."""
+    functools.update_wrapper(derivative, fun, assigned=("__module__", "__name__", "__qualname__"), updated=())
+    derivative.__doc__ = f"{what} of {arguments.name_of(fun)}, which takes the same arguments."
+    return derivative
+
+
+def _with_linear_map(traced: Traced, make: Callable[[Traced], tuple[Sequence[Any], LinearMap]]) -> tuple[Any, ...]:
+    outputs, linear_map = make(traced)
+    value, aux = traced.value_and_aux(outputs)
+    return (value, linear_map, aux) if traced.has_aux else (value, linear_map)
+
+
+def _require_scalar(traced: Traced) -> None:
+    is_array = jax.tree_util.treedef_is_leaf(traced.out_tree) and traced.out_tree.num_leaves == 1
+    if not is_array or traced.out_avals[0].shape != ():
+        got = traced.out_tree.unflatten([aval.str_short() for aval in traced.out_avals])
+        raise TypeError(
+            f"Gradient only defined for scalar-output functions, but the output was {got}. "
+            "Reduce it to a scalar, pass has_aux=True if it is a pair (scalar, aux), or use jacrev."
+        )
+
+
+def _one(aval: _compat.Aval) -> Any:
+    sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
+    return vary_like(jnp.ones((), aval.dtype, out_sharding=sharding), aval)

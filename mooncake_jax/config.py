@@ -1,0 +1,62 @@
+"""The options that every transform and cache takes."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .engine.registry import RuleSet
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """How a derivative is built. Frozen and hashable.
+
+    Attributes:
+        debug: raise ``NonFiniteError``, naming where it began, when a result is NaN or infinite.
+        reuse_buffers: each call of a prepared cache takes back the arrays that it last returned.
+        fast_rules: ``False`` leaves only the plain rules, which are the reference for the fast ones.
+        strict: refuse to borrow any rule from JAX.
+        loop_memory: bytes that one loop may keep for its reverse pass; beyond it, the loop recomputes.
+        chunk_size: Jacobian and Hessian columns computed at a time; ``None`` is all of them.
+        rules: a ``RuleSet`` consulted before the global rules.
+    """
+
+    debug: bool = False
+    reuse_buffers: bool = False
+    fast_rules: bool = True
+    strict: bool = False
+    loop_memory: int = 2**30
+    chunk_size: int | None = None
+    rules: RuleSet | None = None
+
+    def __post_init__(self) -> None:
+        from .engine.registry import RuleSet  # the engine imports this module
+
+        for name in ("debug", "reuse_buffers", "fast_rules", "strict"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"Config.{name} must be True or False, but got {getattr(self, name)!r}.")
+        self._require_count("loop_memory")
+        if self.chunk_size is not None:
+            self._require_count("chunk_size")
+        if self.rules is not None and not isinstance(self.rules, RuleSet):
+            raise TypeError(f"Config.rules must be a RuleSet or None, but got {self.rules!r}.")
+
+    def _require_count(self, name: str) -> None:
+        value = getattr(self, name)
+        if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1 != 0:
+            raise TypeError(f"Config.{name} must be a whole number, but got {value!r}.")
+        if value <= 0:
+            raise ValueError(f"Config.{name} must be positive, but got {value!r}.")
+        object.__setattr__(self, name, int(value))  # type: ignore[call-overload]
+
+
+def resolve(config: Config | None) -> Config:
+    """The config to use for a ``config=`` argument."""
+    if config is None:
+        return Config()
+    if not isinstance(config, Config):
+        raise TypeError(f"config must be a mooncake_jax.Config or None, but got {config!r}.")
+    return config

@@ -1,0 +1,1 @@
+"""Differentiation of programs: activity, the rule contract and registry, and the two sweeps."""

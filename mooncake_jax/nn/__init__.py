@@ -1,0 +1,3 @@
+"""NNlib's operations under NNlib's names: batch first, channels last, indices from 0."""
+
+# ruff: noqa: F401

@@ -1,0 +1,1 @@
+"""Our small intermediate representation. Nothing here knows about derivatives."""

@@ -1,0 +1,201 @@
+"""Programs: straight lines of operations over typed variables, which can be run, pruned and spliced."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from .. import _compat
+from .._compat import Aval
+
+
+class Var:
+    """A value that a program takes or computes. Compared by identity."""
+
+    __slots__ = ("aval",)
+
+    def __init__(self, aval: Aval) -> None:
+        self.aval = aval
+
+    def __repr__(self) -> str:
+        return f"Var({self.aval})"
+
+
+class Const:
+    """A value fixed when the program was traced: a number, an array, or a tracer of an enclosing transform."""
+
+    __slots__ = ("aval", "value")
+
+    def __init__(self, aval: Aval, value: Any) -> None:
+        self.aval = aval
+        self.value = value
+
+    @property
+    def is_traced(self) -> bool:
+        return isinstance(self.value, _compat.Tracer)
+
+    def __repr__(self) -> str:
+        return f"Const({self.value!r})"
+
+
+Atom = Var | Const
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Op:
+    """One operation: a JAX primitive, or a fused operation that stands for its ``body``."""
+
+    name: str
+    inputs: Sequence[Atom]
+    outputs: Sequence[Var]
+    params: Mapping[str, Any]
+    source: _compat.SourceInfo
+    eqn: _compat.Eqn  # what it was read from, for the primitive, the effects and the context
+    body: Program | None = None
+
+    @property
+    def multiple_results(self) -> bool:
+        return self.eqn.primitive.multiple_results if self.body is None else len(self.outputs) != 1
+
+    @property
+    def has_effects(self) -> bool:
+        return bool(self.eqn.effects) and _compat.has_effects(self.eqn.effects)
+
+    @property
+    def has_jaxprs(self) -> bool:
+        """Whether it holds programs of its own, as calls, loops and branches do."""
+        groups = (value if isinstance(value, tuple) else (value,) for value in self.params.values())
+        return any(_compat.is_jaxpr(value) for group in groups for value in group)
+
+    def rewired(self, inputs: Sequence[Atom], outputs: Sequence[Var], source: _compat.SourceInfo = None) -> Op:
+        return Op(self.name, inputs, outputs, self.params, source or self.source, self.eqn, self.body)
+
+    def bind(self, *values: Any) -> Any:
+        """Apply it to JAX values, in whatever trace is current. A single result comes bare."""
+        if self.body is not None:
+            results = self.body.run(*values)
+            return results if self.multiple_results else results[0]
+        primitive = self.eqn.primitive
+        return primitive.bind(*values, **primitive.get_bind_params(self.params))
+
+    def run(self, *values: Any) -> Sequence[Any]:
+        """As ``bind``, at its own source line and in its own context. Always returns a sequence."""
+        with _compat.at_source(self.source), self.eqn.ctx.manager:
+            results = self.bind(*values)
+        return results if self.multiple_results else [results]
+
+
+@dataclasses.dataclass(eq=False)
+class Program:
+    """Never changed once made, so that what is learnt about it can be kept in ``memo``."""
+
+    inputs: Sequence[Var]
+    ops: Sequence[Op]
+    outputs: Sequence[Atom]
+    memo: dict[Any, Any] = dataclasses.field(default_factory=dict, repr=False)
+
+    @property
+    def in_avals(self) -> list[Aval]:
+        return [var.aval for var in self.inputs]
+
+    @property
+    def out_avals(self) -> list[Aval]:
+        return [atom.aval for atom in self.outputs]
+
+    @property
+    def has_effects(self) -> bool:
+        return any(op.has_effects for op in self.ops)
+
+    def run(self, *args: Any) -> list[Any]:
+        """Replay on JAX values: at once on arrays, or into the current trace."""
+        values: dict[Atom, Any] = dict(zip(self.inputs, args, strict=True))
+
+        def read(atom: Atom) -> Any:
+            return atom.value if type(atom) is Const else values[atom]
+
+        for op, finished in zip(self.ops, self._last_uses):
+            values.update(zip(op.outputs, op.run(*map(read, op.inputs))))
+            for var in finished:
+                del values[var]
+        return [read(atom) for atom in self.outputs]
+
+    @functools.cached_property
+    def _last_uses(self) -> list[list[Var]]:
+        """For each op, the variables that can be freed after it, which matters outside ``jit``."""
+        seen, finished = set(self.outputs), []
+        for op in reversed(self.ops):
+            last = [atom for atom in dict.fromkeys(op.inputs) if type(atom) is Var and atom not in seen]
+            seen.update(last)
+            finished.append(last)
+        return finished[::-1]
+
+    def pruned(self) -> Program:
+        return Program(self.inputs, prune(self.ops, self.outputs), self.outputs)
+
+    def consts(self) -> list[Const]:
+        atoms = [*(atom for op in self.ops for atom in op.inputs), *self.outputs]
+        return [atom for atom in dict.fromkeys(atoms) if type(atom) is Const]
+
+    def hoisted(self, consts: Sequence[Const]) -> Program:
+        """The same program, taking these of its constants as leading inputs."""
+        names: dict[Atom, Atom] = {const: Var(const.aval) for const in consts}
+        inputs: list[Any] = [*names.values(), *self.inputs]
+        return Program(inputs, rename(self.ops, names), [names.get(atom, atom) for atom in self.outputs])
+
+
+def prune(ops: Sequence[Op], outputs: Iterable[Atom], keep_effects: bool = True) -> list[Op]:
+    """The ops that ``outputs`` or an effect need."""
+    needed, kept = set(outputs), []
+    for op in reversed(ops):
+        if not needed.isdisjoint(op.outputs) or (keep_effects and op.has_effects):
+            needed.update(op.inputs)
+            kept.append(op)
+    return kept[::-1]
+
+
+def rename(ops: Iterable[Op], names: Mapping[Any, Atom]) -> list[Op]:
+    """The ops, reading ``names[atom]`` wherever they read ``atom``."""
+    keys = names.keys()
+    return [
+        op if keys.isdisjoint(op.inputs) else op.rewired([names.get(atom, atom) for atom in op.inputs], op.outputs)
+        for op in ops
+    ]
+
+
+def free_variables(ops: Sequence[Op], outputs: Iterable[Atom]) -> list[Var]:
+    """The variables that the ops or the outputs read and no op defines, in order of first use."""
+    defined = {var for op in ops for var in op.outputs}
+    read = dict.fromkeys([*(atom for op in ops for atom in op.inputs), *outputs])
+    return [atom for atom in read if type(atom) is Var and atom not in defined]
+
+
+def dependents(ops: Sequence[Op], sources: Iterable[Atom]) -> set[Atom]:
+    """``sources`` and every variable computed from any of them."""
+    reached = set(sources)
+    for op in ops:
+        if not reached.isdisjoint(op.inputs):
+            reached.update(op.outputs)
+    return reached
+
+
+def splice(ops: list[Op], program: Program, args: Sequence[Atom], source: Any = None) -> list[Atom]:
+    """Append to ``ops`` a copy of ``program`` applied to ``args``, and return its results.
+
+    ``source`` is the source line for the copies, or a function from an op's own line to its new one.
+    """
+    names: dict[Atom, Atom] = dict(zip(program.inputs, args, strict=True))
+    for op in program.ops:
+        outputs = [Var(var.aval) for var in op.outputs]
+        line = source(op.source) if callable(source) else source
+        ops.append(op.rewired([names.get(atom, atom) for atom in op.inputs], outputs, line))
+        names.update(zip(op.outputs, outputs))
+    return [names.get(atom, atom) for atom in program.outputs]
+
+
+def nbytes(aval: Aval) -> int:
+    """The size of a value of this type; 0 if its shape is symbolic or it is not an array."""
+    size = math.prod(getattr(aval, "shape", (0,)))
+    return size * aval.dtype.itemsize if isinstance(size, int) and size else 0

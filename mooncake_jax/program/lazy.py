@@ -1,0 +1,146 @@
+"""A trace that can work out the value of a tracer on request, so that Python may branch on it.
+
+Outside ``jit``, ``jax.grad`` lets a function write ``if x > 0`` or ``x[x > 0]``. Here the ops are recorded,
+and those behind a value are evaluated only when Python asks for it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import _compat
+
+
+class LazyTracer(_compat.JaxprTracer):
+    __slots__ = ()
+
+    def to_concrete_value(self) -> Any:
+        value = self._trace.value_of(self)
+        return None if value is None else _compat.to_concrete_value(value)
+
+    def _plain_value(self) -> Any:
+        """The value, if it can leave JAX without losing a derivative, as it could under ``jax.grad``."""
+        return None if _carries_derivative(self) else self._trace.value_of(self)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+        value = self._plain_value()
+        return super().__array__(*args, **kwargs) if value is None else np.asarray(value, *args, **kwargs)
+
+    def __float__(self) -> float:
+        value = self._plain_value()
+        return super().__float__() if value is None else float(value)
+
+    def tolist(self) -> Any:
+        value = self._plain_value()
+        return super().tolist() if value is None else value.tolist()
+
+
+class LazyTrace(_compat.JaxprTrace):
+    __slots__ = ("eager", "finished", "known", "pending_args")
+
+    def know(self, args: Sequence[Any]) -> None:
+        """Give the values of the arguments that are about to be made."""
+        self.pending_args = list(reversed(args))
+        self.known: dict[Any, Any] = {}
+        self.finished = False
+        self.eager = _is_eager(self.parent_trace)
+
+    def new_arg(self, aval: Any, source_info: Any) -> Any:
+        tracer = self._adopt(super().new_arg(aval, source_info))
+        self.known[tracer.val] = self.pending_args.pop()
+        return tracer
+
+    def var_to_tracer(self, var: Any, source_info: Any, parent: Any = None) -> Any:
+        return self._adopt(super().var_to_tracer(var, source_info, parent))
+
+    def stage_value(self, value: Any) -> Any:
+        if self._owns(value):
+            return value
+        return self.parent_trace.stage_value(value) if self.eager else super().stage_value(value)
+
+    def process_primitive(self, primitive: Any, args: Sequence[Any], params: Any, /) -> Any:
+        if self._belongs_outside(primitive, args, params):
+            with _compat.set_current_trace(self.parent_trace):
+                return primitive.bind(*args, **params)
+        results = super().process_primitive(primitive, args, params)
+        return [*map(self._adopt, results)] if primitive.multiple_results else self._adopt(results)
+
+    def _belongs_outside(self, primitive: Any, args: Sequence[Any], params: Any) -> bool:
+        """Whether an op is no part of the derivative, so that its result can outlive this trace.
+
+        Under ``jit`` ops on constants alone stay, because patterns look for masks and scales among them.
+        """
+        if any(map(self._owns, args)) or not (self.eager or any(isinstance(arg, _compat.Tracer) for arg in args)):
+            return False
+        try:
+            _, effects = primitive.abstract_eval(*map(jax.typeof, args), **params)
+        except NotImplementedError:
+            return self.eager  # it can be run, but not recorded
+        return not _compat.has_effects(effects)
+
+    def _owns(self, value: Any) -> bool:
+        return isinstance(value, _compat.JaxprTracer) and value._trace is self
+
+    def _adopt(self, tracer: Any) -> Any:
+        if self.eager and self._owns(tracer):
+            tracer.__class__ = LazyTracer
+        return tracer
+
+    def value_of(self, tracer: Any) -> Any:
+        """What ``tracer`` stands for in the enclosing trace, or ``None`` if finding out would repeat an effect."""
+        stack = [tracer]
+        with _compat.set_current_trace(self.parent_trace):
+            while stack:
+                top, eqn = stack[-1], stack[-1].parent
+                if self._lookup(top) is not None:
+                    stack.pop()
+                elif eqn is None or _compat.has_effects(eqn.effects):
+                    return None
+                elif missing := [operand for operand in eqn.in_tracers if self._lookup(operand) is None]:
+                    stack.extend(missing)
+                else:
+                    with eqn.ctx.manager:
+                        params = eqn.primitive.get_bind_params(eqn.params)
+                        results = eqn.primitive.bind(*map(self._lookup, eqn.in_tracers), **params)
+                    self.known.update(zip(eqn.outvars, results if eqn.primitive.multiple_results else [results]))
+        return self._lookup(tracer)
+
+    def _lookup(self, tracer: Any) -> Any:
+        const = self.get_const(tracer)
+        return self.known.get(tracer.val) if const is None else const
+
+
+def revive(value: Any) -> Any:
+    """A value that a custom rule closed over, as it stands outside the finished traces that it came from."""
+    while isinstance(value, _compat.JaxprTracer) and isinstance(value._trace, LazyTrace) and value._trace.finished:
+        value = value._trace.value_of(value)
+    return value
+
+
+def _is_eager(trace: Any) -> bool:
+    while trace is not None:
+        if isinstance(trace, _compat.JaxprTrace):
+            return isinstance(trace, LazyTrace) and trace.eager
+        if isinstance(trace, _compat.EvalTrace):
+            return True
+        trace = getattr(trace, "parent_trace", None)
+    return False
+
+
+def _carries_derivative(tracer: Any) -> bool:
+    """Whether floating-point ops link ``tracer`` to an argument with no ``stop_gradient`` between."""
+    stack, seen = [tracer], set()
+    while stack:
+        top = stack.pop()
+        if id(top) in seen or not jnp.issubdtype(top.dtype, jnp.inexact):
+            continue
+        seen.add(id(top))
+        if top.parent is None:
+            if top._trace.get_const(top) is None:
+                return True
+        elif top.parent.primitive.name != "stop_gradient":
+            stack.extend(top.parent.in_tracers)
+    return False

@@ -1,0 +1,12 @@
+"""The built-in rules, one family to a file. Importing a family registers it; later rules are tried first."""
+
+# ruff: noqa: F401, I001
+from . import identities
+from . import arithmetic
+from . import elementary
+from . import selection
+from . import shapes
+from . import reductions
+from . import products
+from . import control
+from . import fast

@@ -1,0 +1,118 @@
+"""Honouring ``jax.custom_jvp`` and ``jax.custom_vjp``. The engine derives the mode that each lacks."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ... import _compat
+from ...engine.cotangents import Cotangent, dense, is_differentiable, zero_tangent
+from ...engine.registry import built_in
+from ...engine.site import Site
+from ...errors import RuleError
+from ...program.lazy import revive
+from ...program.read import program_of
+from ..define import cast, total
+
+
+def _name(site: Site) -> str:
+    return _compat.open_jaxpr(site.params["call_jaxpr"]).debug_info.func_name
+
+
+def _evaluate(site: Site, jaxpr: Any, consts: Sequence[Any], operands: Sequence[Any], *args: Any) -> list[Any]:
+    """Run a traced rule. It was traced late, so what it closed over may be tracers of a finished trace."""
+    closed_over = {id(var): value for var, value in zip(site.op.eqn.invars, operands)}
+
+    def current(const: Any) -> Any:
+        if isinstance(const, _compat.JaxprTracer) and id(const.val) in closed_over:
+            return closed_over[id(const.val)]
+        value = revive(const)
+        if value is None:
+            raise RuleError(
+                f"The custom rule of {_name(site)}{site.where} closes over a value that comes from an effect. "
+                "Pass that value to the function as an argument."
+            )
+        return value
+
+    return _compat.eval_jaxpr(jaxpr, [current(const) for const in consts], *args)
+
+
+@built_in("forward", "custom_jvp_call")
+def custom_jvp(site: Site) -> Callable[..., Any]:
+    count = site.params["num_consts"]
+    is_zero = [site.params["symbolic_zeros"] and not active for active in site.active[count:]]
+    jaxpr, consts, out_is_zero = site.params["jvp_jaxpr_fun"].call_wrapped(*is_zero)
+    # The rule says nothing about values that the function closes over, so the body speaks for those.
+    in_closure = [active and index < count for index, active in enumerate(site.active)]
+    body = site.pushforward(program_of(site.params["call_jaxpr"]), in_closure, site.wanted) if any(in_closure) else None
+
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        each = zip(tangents[count:], site.avals[count:], is_zero)
+        given = [zero_tangent(aval) if t is None else t for t, aval, skipped in each if not skipped]
+        results = _evaluate(site, jaxpr, consts, primals, *primals[count:], *given)
+        outputs, nonzero = results[: len(out_is_zero)], iter(results[len(out_is_zero) :])
+        pushed = [None if zero else next(nonzero) for zero in out_is_zero]
+        if body is not None:
+            _, more = body.run(primals, [t if flag else None for t, flag in zip(tangents, in_closure)])
+            pushed = [total(terms) if (terms := jax.tree.leaves(pair)) else None for pair in zip(pushed, more)]
+        return outputs, pushed
+
+    return rule
+
+
+@built_in("reverse", "custom_jvp_call", masks=True)
+def custom_jvp_on_tangent(site: Site) -> Callable[..., Any] | None:
+    """A linear function's rule may well be ``f(x), f(t)``, so on a tangent it is the body that is transposed."""
+    if not site.context.linear:
+        return None
+    return site.adjoint(program_of(site.params["call_jaxpr"]), site.active, site.cotangents or ()).as_rule()
+
+
+@built_in("reverse", "custom_vjp_call")
+def custom_vjp(site: Site) -> Callable[..., Any]:
+    count, symbolic_zeros = site.params["num_consts"], site.params["symbolic_zeros"]
+    if any(site.active[:count]):
+        raise RuleError(
+            f"The custom_vjp function {_name(site)}{site.where} closes over a value that is being differentiated, "
+            "and its rule gives no cotangent for that. Pass the value to the function as an argument."
+        )
+    perturbed = site.active[count:]
+
+    def rule(*args: Any) -> Any:
+        jaxpr, consts, forwarded = _compat.trace_custom_vjp_forward(site.params, perturbed)
+        computed = iter(_evaluate(site, jaxpr, consts, args, *args[count:]))
+        residuals = [next(computed) if index is None else args[index] for index in forwarded]
+
+        def backward(residuals: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+            given = [
+                _compat.SymbolicZero(aval.to_ct_aval()) if c is None and symbolic_zeros else dense(c, aval)
+                for c, aval in zip(cotangents, site.out_avals)
+            ]
+            returned = _compat.custom_vjp_cotangents(site.params["bwd"].call_wrapped(*residuals, *given))
+            return [None if isinstance(c, (_compat.Zero, _compat.SymbolicZero)) else c for c in returned]
+
+        def pullback(cotangents: Sequence[Any]) -> list[Cotangent]:
+            # Traced apart, like the forward rule, so that what it closes over can be replaced.
+            leaves, tree = jax.tree.flatten((residuals, cotangents))
+            out_trees = []
+
+            def flat(*values: Any) -> list[Any]:
+                results, out_tree = jax.tree.flatten(backward(*tree.unflatten(values)))
+                out_trees.append(out_tree)
+                return results
+
+            traced = _compat.trace_to_jaxpr(flat, [jax.typeof(leaf) for leaf in leaves])
+            pulled = out_trees[0].unflatten(_evaluate(site, *traced, args, *leaves))
+            return [*[None] * count, *(_as_dtype(c, aval) for c, aval in zip(pulled, site.avals[count:]))]
+
+        return list(computed), pullback
+
+    return rule
+
+
+def _as_dtype(cotangent: Any, aval: _compat.Aval) -> Any:
+    """JAX lets a ``custom_vjp`` return a cotangent of another precision."""
+    if cotangent is None or not is_differentiable(aval):
+        return None
+    return cast(jnp.asarray(cotangent), aval.dtype)

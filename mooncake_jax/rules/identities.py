@@ -1,0 +1,32 @@
+"""Ops that leave their values as they are, and tell the compiler or the differentiator something."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax import lax
+
+from ..engine.cotangents import Cotangent
+from ..engine.registry import BUILT_IN, built_in, register
+from ..engine.site import Site
+from .define import elementwise, linear, one_to_one, zero_rule
+
+register("stop_gradient", zero_rule("stop_gradient", identity_on_tangents=True), BUILT_IN)
+
+linear("copy", lambda site, cotangent: [cotangent], masks=True)
+linear("stage", lambda site, cotangent: [cotangent], masks=True)
+# A checkpoint name marks the value, not its tangent.
+elementwise("name", lambda t, y, x: t, constant_slopes=True)
+elementwise("tie", None, lambda t, y, anchor, x: t, constant_slopes=True)
+
+
+@built_in("reverse", "optimization_barrier", masks=True, dependencies=one_to_one)
+def barrier_reverse(site: Site) -> Callable[..., Any]:
+    def pullback(cotangents: Sequence[Cotangent]) -> Sequence[Cotangent]:
+        return lax.optimization_barrier(cotangents)
+
+    return lambda *xs: (site.bind(*xs), pullback)
+
+
+@built_in("forward", "optimization_barrier", dependencies=one_to_one)
+def barrier_forward(site: Site) -> Callable[..., Any]:
+    return lambda xs, tangents: (site.bind(*xs), lax.optimization_barrier(list(tangents)))

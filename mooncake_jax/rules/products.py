@@ -1,0 +1,84 @@
+"""``dot_general``: matrix products and every other contraction of two arrays."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..engine.cotangents import Cotangent, keep_live, masked, unmask
+from ..engine.site import Site
+from .define import bilinear, cast, sharding_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Side:
+    """The part that each axis of one operand plays, and where the result has its free axes."""
+
+    batch: Sequence[int]
+    contracted: Sequence[int]
+    free: Sequence[int]
+    in_result: Sequence[int]
+
+
+def sides(dimension_numbers: Any, ranks: Sequence[int]) -> list[Side]:
+    contracted, batch = dimension_numbers
+    found, start = [], len(batch[0])
+    for rank, its_contracted, its_batch in zip(ranks, contracted, batch):
+        free = [axis for axis in range(rank) if axis not in (*its_contracted, *its_batch)]
+        found.append(Side(its_batch, its_contracted, free, range(start, start + len(free))))
+        start += len(free)
+    return found
+
+
+def _pull(site: Site, cotangent: Cotangent, other: Any, index: int) -> Cotangent:
+    """The cotangent of operand ``index``: that of the result, contracted with the other over its free axes."""
+    aval = site.avals[index]
+    both_sides = sides(site.params["dimension_numbers"], [operand.ndim for operand in site.avals])
+    mine, theirs = both_sides[index], both_sides[1 - index]
+    t, live = unmask(cotangent)
+    batch = range(len(mine.batch))
+
+    # Only a mask of whole rows or columns is followed. Any other would cost as much as the product itself.
+    if (dead_rows := _mask_for(live, theirs, mine)) is not None:
+        other = keep_live(other, dead_rows)
+
+    # Of the two orders of the operands, take one that needs no transposition afterwards, if either does.
+    matched = [mine.contracted[i] for i in np.argsort(theirs.contracted)]
+    order, swapped_order = [*mine.batch, *mine.free, *matched], [*mine.batch, *matched, *mine.free]
+    operands, dimensions = (t, other), ((theirs.in_result, theirs.free), (batch, theirs.batch))
+    if order != sorted(order) and swapped_order == sorted(swapped_order):
+        operands, dimensions, order = operands[::-1], (dimensions[0][::-1], dimensions[1][::-1]), swapped_order
+
+    sharding = sharding_of(aval)
+    if sharding is not None:
+        spec = sharding.spec
+        sharding = sharding.update(spec=spec.update(partitions=[(*spec, *[None] * aval.ndim)[axis] for axis in order]))
+    precision = site.params["precision"]
+    if isinstance(precision, tuple) and (operands[index] is not t):
+        precision = precision[::-1]
+    product = lax.dot_general(
+        *operands, dimensions, precision, site.params["preferred_element_type"], out_sharding=sharding
+    )
+    value = cast(lax.transpose(product, np.argsort(order).tolist()), aval.dtype)
+    rows = _mask_for(live, mine, theirs)
+    return masked(keep_live(value, rows), rows)
+
+
+def _mask_for(live: Any, side: Side, opposite: Side) -> Any:
+    """The result's mask as one for an operand, if it does not vary along the free axes of the opposite one."""
+    if live is None or any(live.shape[axis] != 1 for axis in opposite.in_result):
+        return None
+    places = [*side.batch, *side.free]
+    ordered = jnp.transpose(lax.squeeze(live, opposite.in_result), np.argsort(places))
+    return lax.expand_dims(ordered, side.contracted)
+
+
+bilinear(
+    "dot_general",
+    lambda site, cotangent, rhs: _pull(site, cotangent, rhs, 0),
+    lambda site, cotangent, lhs: _pull(site, cotangent, lhs, 1),
+    masks=True,
+)

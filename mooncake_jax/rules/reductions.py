@@ -1,0 +1,68 @@
+"""Sums, maxima and minima over axes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from ..engine.cotangents import Cotangent, Masked, keep_live, unmask
+from ..engine.registry import built_in
+from ..engine.site import Site
+from .define import both, linear, sharding_of
+from .shapes import move
+
+
+def _sum(site: Site, cotangent: Cotangent) -> list[Cotangent]:
+    (aval,), axes = site.avals, site.params["axes"]
+    kept = [axis for axis in range(aval.ndim) if axis not in axes]
+    return [
+        move(
+            cotangent,
+            lambda value: lax.broadcast_in_dim(value, aval.shape, kept, out_sharding=sharding_of(aval)),
+            lambda live: lax.expand_dims(live, axes),
+        )
+    ]
+
+
+linear("reduce_sum", _sum, masks=True)
+
+
+def _winners(x: Any, y: Any, axes: Sequence[int]) -> tuple[Any, Any]:
+    """Where ``x`` attains its extreme ``y``, and how many elements do, in a dtype that can count them."""
+    wins = x == lax.expand_dims(y, axes)
+    return wins, lax.reduce_sum(wins.astype(jnp.promote_types(x.dtype, jnp.float32)), axes)
+
+
+@built_in("reverse", "reduce_max", "reduce_min", masks=True)
+def extreme_reverse(site: Site) -> Callable[..., Any]:
+    axes = site.params["axes"]
+
+    def rule(x: Any) -> Any:
+        y = site.bind(x)
+
+        def pullback(cotangent: Cotangent) -> list[Cotangent]:
+            t, live = unmask(cotangent)
+            wins, count = _winners(x, y, axes)
+            # A NaN has no winner, and all that went into it gets NaN rather than a plausible zero.
+            chosen = wins | lax.expand_dims(count == 0, axes)
+            share = keep_live(t.astype(count.dtype) * jnp.where(count == 0, jnp.nan, 1 / count), live)
+            value = keep_live(lax.expand_dims(share.astype(x.dtype), axes), chosen)
+            return [Masked(value, both(None if live is None else lax.expand_dims(live, axes), chosen, x.ndim))]
+
+        return y, pullback
+
+    return rule
+
+
+@built_in("forward", "reduce_max", "reduce_min")
+def extreme_forward(site: Site) -> Callable[..., Any]:
+    axes = site.params["axes"]
+
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        (x,), (t,) = primals, tangents
+        y = site.bind(x)
+        wins, count = _winners(x, y, axes)
+        return y, (lax.reduce_sum(keep_live(t, wins).astype(count.dtype), axes) / count).astype(x.dtype)
+
+    return rule

@@ -1,0 +1,26 @@
+import os
+
+# Tests compile thousands of tiny programs, so LLVM's optimiser is most of their cost. Two devices allow sharding.
+os.environ["XLA_FLAGS"] = " ".join(
+    ["--xla_backend_optimization_level=0 --xla_force_host_platform_device_count=2", os.environ.get("XLA_FLAGS", "")]
+)
+
+import jax
+import pytest
+
+# On a GPU, float32 products would otherwise be rounded to fewer bits than the tolerances allow.
+if jax.default_backend() != "cpu":
+    jax.config.update("jax_default_matmul_precision", "highest")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def release_compiled_code():
+    """Each compiled program holds memory maps, of which a process gets only so many."""
+    yield
+    jax.clear_caches()
