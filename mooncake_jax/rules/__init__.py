@@ -8,5 +8,6 @@ from . import selection
 from . import shapes
 from . import reductions
 from . import products
+from . import convolution
 from . import control
 from . import fast

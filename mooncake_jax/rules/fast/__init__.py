@@ -1,2 +1,5 @@
 """Rules that exist only for speed. Without them every result is the same, to rounding."""
 
+
+# ruff: noqa: F401, I001
+from . import convolution

@@ -1,0 +1,41 @@
+"""The cost model: seconds for the three kinds of step that a formulation is made of.
+
+The constants are for float32 on two AVX-512 cores, but only their ratios matter. ``benchmarks/conv_sweep.py``
+checks the choices that they lead to.
+"""
+
+from .geometry import ceil_div
+
+STEP = 4e-6  # starting any compiled loop or library call
+ELEMENT = 1e-10  # reading or writing one element outside the nearest caches
+LOOP_PRODUCT = 2.5e-11  # one multiply-add in a vectorised loop
+MATMUL_PRODUCT = 7e-12  # one multiply-add in a matrix product
+LOOP_LANES = 8
+MATMUL_LANES = 16
+
+
+def loop(elements: float, terms: float = 1, inner: int = LOOP_LANES) -> float:
+    """A fused loop that writes ``elements`` sums of ``terms`` products, with an innermost axis of size ``inner``."""
+    return STEP + elements * (ELEMENT + terms * LOOP_PRODUCT * _idle(inner, LOOP_LANES))
+
+
+def copy(elements: float, inner: int = LOOP_LANES) -> float:
+    """Padding, gathering or transposing, in contiguous runs of ``inner`` elements."""
+    return STEP + 2 * elements * ELEMENT * _idle(inner, LOOP_LANES) ** 0.5
+
+
+def matmul(count: int, rows: int, depth: int, columns: int) -> float:
+    """``count`` products of a ``(rows, depth)`` and a ``(depth, columns)`` matrix."""
+    products = rows * depth * columns * _idle(columns, MATMUL_LANES)
+    traffic = rows * depth + 2 * depth * columns + rows * columns  # the right operand is repacked
+    return 2 * STEP + count * (STEP / 4 + products * MATMUL_PRODUCT + traffic * ELEMENT)
+
+
+def transposed_matmul(count: int, rows: int, depth: int, columns: int) -> float:
+    """As ``matmul``, with the left operand stored as ``(depth, rows)``."""
+    return 1.3 * matmul(count, min(rows, columns), depth, max(rows, columns))
+
+
+def _idle(size: int, lanes: int) -> float:
+    """The factor by which partly filled vectors slow an axis down."""
+    return ceil_div(size, lanes) * lanes / size

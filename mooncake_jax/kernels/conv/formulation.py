@@ -1,0 +1,113 @@
+"""What a formulation of convolution provides, and the steps that several of them share."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .geometry import Geometry
+from ..fusion import fence
+
+
+class Formulation(abc.ABC):
+    """One way to compute the output and the filter gradient of a convolution, on canonical arrays.
+
+    The input gradient is the output of the transposed geometry, so it needs no method. Both results start from
+    ``read``, which a pullback therefore runs once. ``prepare`` and ``finish`` stay outside a loop over chunks.
+    """
+
+    @abc.abstractmethod
+    def accepts(self, g: Geometry) -> bool:
+        """Whether the formulation is valid for the geometry, and worth pricing."""
+
+    @abc.abstractmethod
+    def seconds(self, g: Geometry, output: bool, gradient: bool) -> float:
+        """The cost model's time, in float32, for the output, the filter gradient or both."""
+
+    @abc.abstractmethod
+    def scratch(self, g: Geometry, output: bool, gradient: bool) -> int:
+        """The number of temporary elements that chunks would shrink."""
+
+    def prepare(self, g: Geometry, w: Array) -> Array:
+        """The filter as ``output`` wants it."""
+        return w
+
+    def read(self, g: Geometry, x: Array) -> Array:
+        """The input as ``output`` and ``correlate`` want it."""
+        return x
+
+    @abc.abstractmethod
+    def output(self, g: Geometry, x: Array, w: Array) -> Array:
+        """The convolution, from the results of ``read`` and ``prepare``."""
+
+    @abc.abstractmethod
+    def correlate(self, g: Geometry, x: Array, dy: Array) -> Array:
+        """A form of the filter gradient that may be summed over chunks, from the result of ``read``."""
+
+    def finish(self, g: Geometry, correlation: Array) -> Array:
+        """The filter gradient, from the sum of the results of ``correlate``."""
+        return correlation
+
+
+def total(terms: Iterable[Array]) -> Array:
+    return functools.reduce(operator.add, terms)
+
+
+def move_axes(array: Array, source: int | Sequence[int], target: int | Sequence[int]) -> Array:
+    """``jnp.moveaxis``, as a reshape where only axes of size 1 change places: XLA would copy for the transpose."""
+    order = np.moveaxis(np.empty(range(array.ndim), bool), source, target).shape
+    long_axes = [axis for axis in order if array.shape[axis] > 1]
+    if long_axes == sorted(long_axes):
+        return array.reshape([array.shape[axis] for axis in order])
+    return array.transpose(order)
+
+
+def pad_axes(x: Array, widths: Sequence[tuple[int, int]], first: int = 1) -> Array:
+    """Pad consecutive axes with zeros, starting at axis ``first``. A negative width crops."""
+    if not any(low or high for low, high in widths):
+        return x
+    config = [(0, 0, 0)] * x.ndim
+    config[first : first + len(widths)] = [(low, high, 0) for low, high in widths]
+    return lax.pad(x, np.zeros((), x.dtype), config)
+
+
+def pad_input(g: Geometry, x: Array, sizes: Sequence[int] | None = None) -> Array:
+    """The part of the padded input that the windows cover, extended with zeros to ``sizes`` if those are given."""
+    x = pad_axes(x, [(axis.low, axis.reach - axis.size - axis.low) for axis in g.axes])
+    return x if sizes is None else pad_axes(x, [(0, size - axis.reach) for axis, size in zip(g.axes, sizes)])
+
+
+def gather_windows(g: Geometry, padded: Array, counts: Sequence[int], steps: Sequence[int]) -> Array:
+    """From ``(batch, *spatial, ...)``, a grid of windows ``steps`` apart: ``(batch, prod(counts), *windows, ...)``.
+
+    One gather stands for a slice per tap. It fuses and vectorises as they would, and compiles in constant time.
+    """
+    corners = (np.indices(counts).reshape(g.rank, -1).T * steps).astype(np.int32)
+    spatial = tuple(range(1, g.rank + 1))
+    numbers = lax.GatherDimensionNumbers((0, *range(2, padded.ndim + 1)), (), spatial)
+    sizes = (g.batch, *(axis.extent for axis in g.axes), *padded.shape[g.rank + 1 :])
+    windows = lax.gather(padded, jnp.asarray(corners), numbers, sizes, mode="promise_in_bounds")
+    return windows[:, :, *(slice(None, None, axis.dilation) for axis in g.axes)]
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """``a @ b`` over equal leading axes, whatever the default precision is."""
+    return _dot(a, b, a.ndim - 1)
+
+
+def transposed_matmul(a: Array, b: Array) -> Array:
+    """``a.mT @ b``. XLA takes up to twice as long if the wider operand is the one that it must transpose."""
+    if a.shape[-1] > b.shape[-1]:
+        return fence(_dot(b, a, a.ndim - 2)).mT
+    return _dot(a, b, a.ndim - 2)
+
+
+def _dot(a: Array, b: Array, contracted: int) -> Array:
+    leading = tuple(range(a.ndim - 2))
+    return lax.dot_general(a, b, (((contracted,), (b.ndim - 2,)), (leading, leading)), lax.Precision.HIGHEST)

@@ -1,0 +1,70 @@
+"""Convolution as a matrix product with a row for each window (im2col)."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from jax import Array
+
+from . import costs
+from .formulation import (
+    Formulation,
+    gather_windows,
+    matmul,
+    move_axes,
+    pad_input,
+    transposed_matmul,
+)
+from .geometry import Geometry
+from ..fusion import apart
+
+
+@dataclasses.dataclass(frozen=True)
+class Patches(Formulation):
+    """With a single tap and no stride the input already is that matrix."""
+
+    def accepts(self, g: Geometry) -> bool:
+        return True
+
+    def seconds(self, g: Geometry, output: bool, gradient: bool) -> float:
+        depth = g.taps * g.inputs
+        regroup = costs.copy(g.elements("output"), g.outputs) if g.groups > 1 else 0
+        seconds = output * (costs.matmul(g.groups, g.positions, depth, g.outputs) + regroup)
+        seconds += gradient * (costs.transposed_matmul(g.groups, depth, g.positions, g.outputs) + regroup)
+        if copied := self.scratch(g, output, gradient):
+            seconds += costs.copy(copied, g.inputs) + (g.taps > 1) * costs.copy(g.elements("input"))
+        return seconds
+
+    def scratch(self, g: Geometry, output: bool, gradient: bool) -> int:
+        elements = g.positions * g.taps * g.groups * g.inputs
+        return 0 if g.taps == g.groups == 1 and elements == g.elements("input") else elements
+
+    def prepare(self, g: Geometry, w: Array) -> Array:
+        return _rows_by_group(w, g.taps * g.inputs)
+
+    def read(self, g: Geometry, x: Array) -> Array:
+        x = pad_input(g, x)
+        if g.taps == 1:
+            return _rows_by_group(x[:, *(slice(None, None, axis.stride) for axis in g.axes)], g.positions)
+        strides = [axis.stride for axis in g.axes]
+        windows = apart(lambda x: move_axes(gather_windows(g, x, g.lengths, strides), -2, 0), x)
+        return windows.reshape(g.groups, g.positions, -1)
+
+    def output(self, g: Geometry, x: Array, w: Array) -> Array:
+        return _groups_inside(matmul(x, w), g.shape("output"))
+
+    def correlate(self, g: Geometry, x: Array, dy: Array) -> Array:
+        return transposed_matmul(x, _rows_by_group(dy, g.positions))
+
+    def finish(self, g: Geometry, correlation: Array) -> Array:
+        return _groups_inside(correlation, g.shape("filter"))
+
+
+def _rows_by_group(array: Array, rows: int) -> Array:
+    """From ``(..., groups, channels)`` to ``(groups, rows, channels)``."""
+    return move_axes(array.reshape(rows, *array.shape[-2:]), 0, 1)
+
+
+def _groups_inside(matrices: Array, shape: tuple[int, ...]) -> Array:
+    """The inverse of ``_rows_by_group``."""
+    return move_axes(matrices, 0, 1).reshape(shape)
