@@ -1,7 +1,18 @@
 """Faster gradients for JAX, from staged rules."""
 
+from . import rules as _rules  # noqa: F401  (registers the built-in rules, ahead of any other)
+
+# isort: split
 from . import nn, testing
-from . import rules as _rules  # noqa: F401  (registers the built-in rules)
+from .api.caches import (
+    prepare_derivative_cache,
+    prepare_gradient_cache,
+    prepare_hessian_cache,
+    prepare_hvp_cache,
+    prepare_jacobian_cache,
+    prepare_pullback_cache,
+)
+from .api.jacobians import hessian, jacfwd, jacrev
 from .api.transforms import grad, jvp, linearize, value_and_grad, vjp
 from .config import Config
 from .engine.registry import RuleSet
@@ -18,9 +29,18 @@ __all__ = [
     "RuleError",
     "RuleSet",
     "grad",
+    "hessian",
+    "jacfwd",
+    "jacrev",
     "jvp",
     "linearize",
     "nn",
+    "prepare_derivative_cache",
+    "prepare_gradient_cache",
+    "prepare_hessian_cache",
+    "prepare_hvp_cache",
+    "prepare_jacobian_cache",
+    "prepare_pullback_cache",
     "testing",
     "value_and_grad",
     "vjp",

@@ -61,15 +61,21 @@ def current_trace() -> Any:
     return core.trace_ctx.trace
 
 
+def is_top_level() -> bool:
+    return core.trace_ctx.trace is core.eval_trace
+
+
 def convert(x: Any, dtype: Any, weak_type: bool) -> jax.Array:
     return lax_internal._convert_element_type(x, dtype, weak_type)
 
 
 # ---- jaxprs: 0.10 has open and closed ones, later versions have one class
 
+_ClosedJaxpr: Any = getattr(core, "ClosedJaxpr", core.Jaxpr)
+
 
 def is_jaxpr(value: Any) -> bool:
-    return isinstance(value, (core.Jaxpr, core.ClosedJaxpr))
+    return isinstance(value, (core.Jaxpr, _ClosedJaxpr))
 
 
 def open_jaxpr(jaxpr: Jaxpr) -> Jaxpr:
@@ -88,7 +94,7 @@ def attached_consts(jaxpr: Jaxpr) -> Sequence[Any]:
 
 def close_jaxpr(jaxpr: Jaxpr) -> Jaxpr:
     """A freshly traced jaxpr as one whose constants are its leading arguments."""
-    return core.ClosedJaxpr(pe.convert_constvars_jaxpr(jaxpr), ())
+    return _ClosedJaxpr(pe.convert_constvars_jaxpr(jaxpr), ())
 
 
 def _debug_info(name: str) -> Any:

@@ -70,6 +70,12 @@ def type_of(value: Any, role: str) -> Aval:
         raise TypeError(f"{role} must be an array or a number, but is {value!r}, a {type(value).__name__}.") from None
 
 
+def value_and_aux(result: Any, has_aux: bool) -> Sequence[Any]:
+    if has_aux and not (isinstance(result, (tuple, list)) and len(result) == 2):
+        raise TypeError(f"With has_aux=True the function must return a pair (value, aux), but it returned {result}.")
+    return result if has_aux else (result, None)
+
+
 def require_inputs(transform: str, args: Any, *, holomorphic: bool, allow_int: bool) -> None:
     """The conditions that reverse mode puts on the dtypes of what is differentiated."""
     for leaf in jax.tree.leaves(args):

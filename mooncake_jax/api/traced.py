@@ -66,9 +66,7 @@ class Traced:
     def _flat(self, function: Callable[..., Any]) -> Callable[..., list[Any]]:
         def flat(*leaves: Any) -> list[Any]:
             result = function(*self.in_tree.unflatten(leaves))
-            if self.has_aux and not (isinstance(result, (tuple, list)) and len(result) == 2):
-                raise TypeError(f"With has_aux=True the function must return a pair (value, aux), but gave {result}.")
-            value, aux = result if self.has_aux else (result, None)
+            value, aux = arguments.value_and_aux(result, self.has_aux)
             outputs, self.out_tree = jax.tree.flatten(value)
             for output in outputs:
                 arguments.type_of(output, "Each result of the function")
