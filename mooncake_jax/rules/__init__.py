@@ -9,5 +9,6 @@ from . import shapes
 from . import reductions
 from . import products
 from . import convolution
+from . import windows
 from . import control
 from . import fast

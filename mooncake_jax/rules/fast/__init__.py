@@ -3,3 +3,6 @@
 
 # ruff: noqa: F401, I001
 from . import convolution
+from . import pooling
+from . import normalisation
+from . import attention

@@ -1,0 +1,56 @@
+"""Max, min and mean pooling on a CPU, where XLA's window ops and their derivatives are scalar loops."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from ...engine.registry import built_in
+from ...engine.site import Site
+from ...kernels import pooling
+from ...kernels.pooling import Window
+from ..windows import spread_cotangent, window_of
+
+
+def _unrolled_window(site: Site) -> Window | None:
+    window = window_of(site)
+    if not jnp.issubdtype(site.avals[0].dtype, jnp.floating):
+        return site.note("only real arrays are pooled by slices")
+    if not window.unrollable:
+        return site.note(f"the window is longer than {pooling.LONGEST_SIDE}, or the shape is empty or symbolic")
+    return window if site.platform == "cpu" else None
+
+
+@built_in("reverse", "reduce_window_max", "reduce_window_min", fast=True, masks=True)
+def saved_winners(site: Site) -> Callable[..., Any] | None:
+    if (window := _unrolled_window(site)) is None:
+        return None
+
+    def rule(x: Any) -> Any:
+        y, winners = pooling.extreme_pool(x, window, largest=site.op.name == "reduce_window_max")
+        return y, lambda ct: [spread_cotangent(lambda dy: pooling.spread(dy, window, winners), ct, discards=True)]
+
+    return rule
+
+
+@built_in("forward", "reduce_window_max", "reduce_window_min", fast=True)
+def picked_winners(site: Site) -> Callable[..., Any] | None:
+    if (window := _unrolled_window(site)) is None:
+        return None
+
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        y, winners = pooling.extreme_pool(primals[0], window, largest=site.op.name == "reduce_window_max")
+        return y, pooling.pick(tangents[0], window, winners)
+
+    return rule
+
+
+@built_in("reverse", "reduce_window_sum", fast=True, masks=True)
+def summed_slices(site: Site) -> Callable[..., Any] | None:
+    if (window := _unrolled_window(site)) is None:
+        return None
+
+    def pullback(cotangent: Any) -> list[Any]:
+        return [spread_cotangent(lambda dy: pooling.spread(dy, window), cotangent, discards=window.has_gaps)]
+
+    return lambda x: (pooling.sum_pool(x, window), pullback)

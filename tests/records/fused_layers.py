@@ -1,0 +1,29 @@
+"""The fused ops of normalisation and attention, at the least sizes that their patterns accept."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+
+from . import Record, normal
+
+
+def layer_norm(x, gain, bias):
+    return (x - x.mean(-1, keepdims=True)) / (x.var(-1, keepdims=True) + 0.1) ** 0.5 * gain + bias
+
+
+def attention(q, k, v):
+    return jax.nn.softmax(jnp.einsum("qd,kd->qk", q, k)) @ v
+
+
+RECORDS = [
+    Record(
+        "sum_of_squares scale_and_shift", layer_norm, [(normal(128, 32), normal(32), normal(32, seed=1))], layer_norm
+    ),
+    Record(
+        "attention",
+        attention,
+        [(normal(256, 2), normal(1024, 2), normal(1024, 3))],
+        lambda q, k, v: scipy.special.softmax(np.einsum("qd,kd->qk", q, k), -1) @ v,
+    ),
+]
