@@ -237,3 +237,6 @@ def defined_in_jax(debug_info: Any) -> str | None:
 
 # Inside `shard_map`, makes arrays vary over the same mesh axes, as a primitive's operands must.
 match_varying_axes = core.auto_insert_reshard
+
+# How much longer XLA's CPU convolution takes than its matrix product with as many multiplications.
+CPU_CONVOLUTION_SLOWDOWN = 1.5 if jax.__version_info__ < (0, 11) else 1.0
