@@ -1,5 +1,6 @@
 """Faster gradients for JAX, from staged rules."""
 
+from . import bridge as _bridge  # noqa: F401  (registers the rules of last resort)
 from . import rules as _rules  # noqa: F401  (registers the built-in rules, ahead of any other)
 
 # isort: split
