@@ -1,0 +1,41 @@
+"""Reading part of an array. The pullback gives an update for that part, and never an array of zeros around it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ...engine.cotangents import Cotangent
+from ...engine.registry import BUILT_IN, Rule, register
+from ...engine.site import Site
+from ..define import linear
+from .places import Indexed, Slice, Window, pending
+
+
+def _slice(site: Site, cotangent: Cotangent) -> list[Cotangent]:
+    starts = tuple(site.params["start_indices"])
+    return [pending(Slice(starts, tuple(site.params["strides"] or (1,) * len(starts))), cotangent)]
+
+
+def _dynamic_slice(site: Site, cotangent: Cotangent, *starts: Any) -> list[Cotangent]:
+    return [pending(Window(starts, site.out_avals[0].shape), cotangent)]
+
+
+linear("slice", _slice, masks=True)
+linear("dynamic_slice", _dynamic_slice, operands=1, masks=True)
+
+
+def _gather_reverse(site: Site) -> Callable[..., Any]:
+    def rule(x: Any, indices: Any) -> Any:
+        return site.bind(x, indices), lambda ct: [pending(Indexed.of_gather(indices, site.params), ct), None]
+
+    return rule
+
+
+def _gather_forward(site: Site) -> Callable[..., Any]:
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        # Not the op itself: what it fills in for an index out of bounds is a constant, whose tangent is zero.
+        return site.bind(*primals), Indexed.of_gather(primals[1], site.params).read(tangents[0], site.out_avals[0])
+
+    return rule
+
+
+register("gather", Rule("gather", _gather_reverse, _gather_forward, masks=True), BUILT_IN)
