@@ -26,7 +26,7 @@ class PreparedCache:
 
         def derivative(*dynamic: Any) -> Any:
             leaves, self._result_tree = jax.tree.flatten(function(*signature.restore(dynamic)))
-            self._plain_results = {i: leaf for i, leaf in enumerate(leaves) if not _is_compiled_result(leaf)}
+            self._plain_results = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, jax.Array)}
             return self._result_tree.unflatten([None if i in self._plain_results else x for i, x in enumerate(leaves)])
 
         with for_platform(platform_of(jax.tree.leaves(specs))):
@@ -85,13 +85,11 @@ class PreparedCache:
         )
 
     def __repr__(self) -> str:
-        memory = self._compiled.memory_analysis()
-        sizes = (
-            f"; memory: {_in_units(memory.temp_size_in_bytes)} temporary, {_in_units(memory.output_size_in_bytes)} results"
-            if memory is not None
-            else ""
-        )
-        return f"<{self._title}({self._signature.describe()}), built in {self._seconds:.2f} s{sizes}>"
+        text = f"{self._title}({self._signature.describe()}), built in {self._seconds:.2f} s"
+        if (memory := self._compiled.memory_analysis()) is not None:
+            temporary, results = _in_units(memory.temp_size_in_bytes), _in_units(memory.output_size_in_bytes)
+            text += f"; memory: {temporary} temporary, {results} results"
+        return f"<{text}>"
 
 
 class _Buffers:
@@ -114,10 +112,6 @@ class _Buffers:
                 array.delete()
         self._last.arrays = [leaf for leaf in jax.tree.leaves(results) if _has_buffer(leaf)]
         return results
-
-
-def _is_compiled_result(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array)
 
 
 def _has_buffer(leaf: Any) -> bool:
