@@ -2,30 +2,19 @@
 
 Everything between them (dividing by the count, epsilon, the root, running averages, a mean over devices)
 is arithmetic on small arrays. Each small array here has the rank of `x`, and size 1 where it is constant.
-
-XLA's CPU back end sums an expression at the speed of memory, with no temporary, provided that nothing else
-shares any part of that expression. So each pullback is a few such sums and one elementwise pass.
+Each pullback is a few sums that need no temporary, and one elementwise pass.
 """
 
 import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 from jax import Array, lax
 
-from .fusion import fence
-
-Axes = tuple[int, ...]
-
-# A sum runs along the last axis, and is several times slower if that is shorter than this.
-VECTOR_LENGTH = 16
-# Partial sums are worth keeping in memory when they are at least this many times smaller than the whole.
-LEAST_SHRINKAGE = 8
+from .sums import LEAST_SHRINKAGE, Axes, sum_of
 
 
 class Affine(NamedTuple):
@@ -44,7 +33,7 @@ def constant_axes(small: Array, x: Array) -> Axes:
 
 def sum_of_squares(x: Array, centre: Array, axes: Axes) -> Array:
     """`((x - centre) ** 2).sum(axes, keepdims=True)`."""
-    return _sum(lambda x, centre: lax.square(x - centre), (x, centre), axes)
+    return sum_of(lambda x, centre: lax.square(x - centre), (x, centre), axes)
 
 
 def scale_and_shift(operands: Affine) -> Array:
@@ -62,7 +51,7 @@ def small_cotangents(operands: Affine, dy: Array) -> tuple:
         def term(dy: Array, x: Array | None, centre: Array | None, *factors: Array) -> Array:
             return _product([dy, *([] if x is None else [x if centre is None else x - centre]), *factors])
 
-        return _sum(term, (dy, *((x, centre) if with_x else (None, None)), *factors), axes)
+        return sum_of(term, (dy, *((x, centre) if with_x else (None, None)), *factors), axes)
 
     @functools.cache
     def moment(with_x: bool) -> Array:
@@ -84,49 +73,12 @@ def small_cotangents(operands: Affine, dy: Array) -> tuple:
     )
 
 
-def total(x: Array, axes: Axes) -> Array:
-    """`x.sum(axes, keepdims=True)`."""
-    return _sum(lambda x: x, (x,), axes)
-
-
-def short_rows(shape: Sequence[int], axes: Axes) -> int | None:
-    """The first of the last few axes, if a sum should merge them into one long enough for vector instructions.
-
-    That pays when they are a mix of kept and summed axes, as the groups and channels of a group normalisation.
-    """
-    start = len(shape) - 1
-    while start > 0 and math.prod(shape[start:]) < VECTOR_LENGTH:
-        start -= 1
-    mixed = len({axis in axes for axis in range(start, len(shape)) if shape[axis] > 1}) > 1
-    shrinkage = math.prod(shape[axis] for axis in axes if axis < start)
-    return start if mixed and shrinkage >= LEAST_SHRINKAGE else None
-
-
 def _shared_axes(operands: Affine) -> Axes:
     """The axes along which every small operand is constant, if summing over those first is worthwhile."""
     x, centre, scales, bias = operands
     each = [set(constant_axes(small, x)) for small in (centre, *scales, bias) if small is not None]
     axes = tuple(sorted(set.intersection(*each)))
     return axes if math.prod(x.shape[axis] for axis in axes) >= LEAST_SHRINKAGE else ()
-
-
-def _sum(term: Callable[..., Array], arrays: Sequence[Array | None], axes: Axes) -> Array:
-    """`term(*arrays).sum(axes, keepdims=True)` for an elementwise `term`. The first array has the full shape."""
-    shape = arrays[0].shape  # type: ignore[union-attr]
-    start = short_rows(shape, axes)
-    if start is not None:
-        arrays = [None if a is None else _merged(a, shape, start) for a in arrays]
-    # These copies cannot be merged with the same subexpression elsewhere, which would put it in memory.
-    terms = term(*(lax.optimization_barrier(arrays) if len(jax.tree.leaves(arrays)) > 1 else arrays))
-    # The fence keeps the arithmetic after the sum out of its library call, which broadcasts badly.
-    if start is None:
-        return fence(terms.sum(axes, keepdims=True))
-    partial = fence(terms.sum([axis for axis in axes if axis < start], keepdims=True))
-    return partial.reshape(*partial.shape[:start], *shape[start:]).sum(axes, keepdims=True)
-
-
-def _merged(a: Array, shape: Sequence[int], start: int) -> Array:
-    return jnp.broadcast_to(a, (*a.shape[:start], *shape[start:])).reshape(*a.shape[:start], -1)
 
 
 def _product(factors: Sequence[Array]) -> Array:

@@ -5,4 +5,5 @@
 from . import convolution
 from . import pooling
 from . import normalisation
+from . import softmax
 from . import attention

@@ -14,31 +14,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ...engine.cotangents import Cotangent, keep_live, masked, unmask, vary_like
+from ...engine.cotangents import Cotangent, keep_live, masked, unmask
 from ...engine.registry import built_in, pattern
 from ...engine.site import Site
 from ...kernels import normalisation as kernels
+from ...kernels import sums
 from ...kernels.normalisation import Affine
 from ...program.ir import Atom, Op
 from ...program.patterns import Graph, Rewrite, fused, jax_function
-from .views import Formula, View, arrange, is_large_real, is_private
-
-# XLA fuses a smaller sum like any other loop, and the plain rules do as well as these.
-LEAST_SIZE = 4096
-
-
-def _deviation(graph: Graph, atom: Atom) -> tuple[Atom, View] | None:
-    """``(x, centre)`` if ``atom`` is ``x - centre`` and the centre is broadcast."""
-    op, frame = graph.producer(atom, "sub"), View.of(atom)
-    if op is None:
-        return None
-    x, centre = (view.source(graph) for view in frame.operands(op))
-    return (op.inputs[0], centre) if centre.span < x.span == frame.span else None
-
-
-def _small(value: Any, view: View, x: Any) -> Any:
-    """A broadcast operand as the kernels take it."""
-    return vary_like(arrange(jnp.asarray(value), view.axes, range(x.ndim)), jax.typeof(x))
+from ..define import unbroadcast
+from .views import Formula, View, broadcast_operand, deviation, is_large_real, is_private
 
 
 @fused("sum_of_squares")
@@ -50,16 +35,18 @@ def _sum_of_squares(x: Any, centre: Any, *, axes: tuple[int, ...]) -> Any:
 def variance(op: Op, graph: Graph) -> Rewrite | None:
     """``((x - centre) ** 2).sum(axes)``, with a centre that is constant along those axes."""
     square = graph.producer(op.inputs[0], "square", "integer_pow", "mul")
-    if square is None or not is_large_real(op.inputs[0], LEAST_SIZE) or not is_private(graph, op.inputs[0]):
+    if square is None or not is_large_real(op.inputs[0], sums.LEAST_SIZE) or not is_private(graph, op.inputs[0]):
         return None
-    deviations = {_deviation(graph, atom) for atom in square.inputs}
+    deviations = {deviation(graph, atom) for atom in square.inputs}
     found, axes = deviations.pop(), tuple(map(int, op.params["axes"]))
     if found is None or deviations or square.params.get("y", 2) != 2 or not found[1].span.isdisjoint(axes):
         return None
     x, centre = found
-    if x.aval.dtype != op.outputs[0].aval.dtype or x.aval.mat != op.inputs[0].aval.mat:
+    if x.aval.dtype != op.outputs[0].aval.dtype:
         return None
-    return Rewrite([x, centre.atom], lambda x, value: _sum_of_squares(x, _small(value, centre, x), axes=axes))
+    return Rewrite(
+        [x, centre.atom], lambda x, value: _sum_of_squares(x, broadcast_operand(value, centre, x), axes=axes)
+    )
 
 
 @built_in("reverse", "sum_of_squares", fast=True, masks=True)
@@ -70,20 +57,16 @@ def centred_sum_of_squares(site: Site) -> Callable[..., Any] | None:
 
     def rule(x: Any, centre: Any) -> Any:
         # The first sum is the mean's own, so XLA finds it already computed.
-        sum_of_deviations = kernels.total(x, axes) - (x.size // site.out_avals[0].size) * centre
+        sum_of_deviations = sums.total(x, axes) - (x.size // site.out_avals[0].size) * centre
 
         def pullback(cotangent: Cotangent) -> list[Cotangent]:
             dy, live = (None if a is None else lax.expand_dims(a, axes) for a in unmask(cotangent))
-            dcentre = _sum_like(keep_live(-2 * dy * sum_of_deviations, live), centre)
-            return [masked(keep_live(2 * dy * (x - centre), live), live), masked(dcentre, _any_like(live, centre))]
+            dcentre = unbroadcast(masked(keep_live(-2 * dy * sum_of_deviations, live), live), site.avals[1])
+            return [masked(keep_live(2 * dy * (x - centre), live), live), dcentre]
 
         return lax.squeeze(kernels.sum_of_squares(x, centre, axes), axes), pullback
 
     return rule
-
-
-def _sum_like(value: Any, small: Any) -> Any:
-    return value.sum(kernels.constant_axes(small, value), keepdims=True)
 
 
 def _any_like(live: Any, small: Any) -> Any:
@@ -94,7 +77,7 @@ def _any_like(live: Any, small: Any) -> Any:
 def sum_of_short_rows(site: Site) -> Callable[..., Any] | None:
     """The mean of a group normalisation with channels last, whose innermost axis is too short to vectorise."""
     axes = tuple(map(int, site.params["axes"]))
-    if not is_large_real(site.op.inputs[0], LEAST_SIZE) or kernels.short_rows(site.avals[0].shape, axes) is None:
+    if not is_large_real(site.op.inputs[0], sums.LEAST_SIZE) or sums.short_rows(site.avals[0].shape, axes) is None:
         return None
     if site.platform != "cpu":
         return None
@@ -104,7 +87,7 @@ def sum_of_short_rows(site: Site) -> Callable[..., Any] | None:
             dy, live = (None if a is None else lax.expand_dims(a, axes) for a in unmask(cotangent))
             return [masked(jnp.zeros_like(x) + dy, live)]
 
-        return lax.squeeze(kernels.total(x, axes), axes), pullback
+        return lax.squeeze(sums.total(x, axes), axes), pullback
 
     return rule
 
@@ -188,7 +171,7 @@ def _comes_from_root(graph: Graph, atom: Atom, depth: int = 4) -> bool:
 def normalised(op: Op, graph: Graph) -> Rewrite | None:
     """``(x - centre) * scale * gain + bias`` in any order, with any number of broadcast factors and divisors."""
     (out,) = op.outputs
-    if not is_large_real(out, LEAST_SIZE):
+    if not is_large_real(out, sums.LEAST_SIZE):
         return None
     frame, bias, last = View.of(out), None, op
     if op.name == "add":
@@ -200,7 +183,7 @@ def normalised(op: Op, graph: Graph) -> Rewrite | None:
     product = _Product(graph, frame)
     if not product.include(last) or len(product.large) != 1 or not product.has_root:
         return None
-    x, centre = _deviation(graph, product.large[0]) or (product.large[0], None)
+    x, centre = deviation(graph, product.large[0]) or (product.large[0], None)
     views = [view for view in (centre, *product.operands, bias) if view is not None]
     if x.aval.mat != out.aval.mat or any(atom.aval.dtype != out.aval.dtype for atom in (x, *(v.atom for v in views))):
         return None
@@ -208,7 +191,7 @@ def normalised(op: Op, graph: Graph) -> Rewrite | None:
     nan_may_be_discarded = not _keeps_every_nan(graph, out)
 
     def rewritten(x: Any, *values: Any) -> Any:
-        found = _operands(x, [_small(value, view, x) for value, view in zip(values, views)], **params)
+        found = _operands(x, [broadcast_operand(value, view, x) for value, view in zip(values, views)], **params)
         smalls = jax.tree.leaves((found.centre, product.scales(found.scales), found.bias))
         return _scale_and_shift(x, *smalls, **params, nan_may_be_discarded=nan_may_be_discarded)
 

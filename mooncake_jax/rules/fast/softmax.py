@@ -1,9 +1,96 @@
-"""Softmax and its logarithm."""
+"""Softmax, its logarithm and cross-entropy.
 
-from ...program.ir import Atom
-from ...program.patterns import Graph, jax_function
+With the two patterns here, the cross-entropy of integer labels keeps only the logits, and its pullback is one
+pass that turns them into their cotangent. ``softmax_logits`` finds a softmax for the attention pattern.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from jax import lax
+
+from ...engine.cotangents import Cotangent, keep_live, masked, unmask
+from ...engine.registry import built_in, pattern
+from ...engine.site import Site
+from ...kernels import softmax as kernels
+from ...kernels import sums
+from ...program.ir import Atom, Op
+from ...program.patterns import Graph, Rewrite, fused, jax_function
 from ...program.read import program_of
-from .views import View
+from ..define import unbroadcast
+from .views import View, broadcast_operand, deviation, is_large_real, is_private
+
+
+@fused("sum_of_exponentials")
+def _sum_of_exponentials(x: Any, peak: Any, *, axes: tuple[int, ...]) -> Any:
+    return lax.reduce_sum(lax.exp(x - peak), axes)
+
+
+@pattern("reduce_sum")
+def partition_function(op: Op, graph: Graph) -> Rewrite | None:
+    """``exp(x - peak).sum(axes)``, where the terms serve only the sum and the peak is constant along it."""
+    (terms,), axes = op.inputs, tuple(map(int, op.params["axes"]))
+    exp = graph.producer(terms, "exp")
+    if exp is None or not is_large_real(terms, sums.LEAST_SIZE) or not is_private(graph, terms):
+        return None
+    found = deviation(graph, exp.inputs[0])
+    if found is None or not found[1].span.isdisjoint(axes) or exp.params.get("accuracy") is not None:
+        return None
+    x, peak = found
+    return Rewrite(
+        [x, peak.atom], lambda x, value: _sum_of_exponentials(x, broadcast_operand(value, peak, x), axes=axes)
+    )
+
+
+@built_in("reverse", "sum_of_exponentials", fast=True, masks=True)
+def recomputed_exponentials(site: Site) -> Callable[..., Any] | None:
+    if site.platform != "cpu":
+        return None
+    axes = site.params["axes"]
+
+    def rule(x: Any, peak: Any) -> Any:
+        total = kernels.sum_of_exponentials(x, peak, axes)
+
+        def pullback(cotangent: Cotangent) -> list[Cotangent]:
+            dy, live = (None if a is None else lax.expand_dims(a, axes) for a in unmask(cotangent))
+            dpeak = unbroadcast(masked(keep_live(-dy * total, live), live), site.avals[1])
+            return [masked(keep_live(dy * lax.exp(x - peak), live), live), dpeak]
+
+        return lax.squeeze(total, axes), pullback
+
+    return rule
+
+
+@pattern("gather")
+def picked_log_probabilities(op: Op, graph: Graph) -> Rewrite | None:
+    """``(x - peak - log_total)[labels]`` as ``x[labels] - peak - log_total``, so that only ``x`` has a large cotangent."""
+    x, labels = op.inputs
+    params, frame = op.params, View.of(x)
+    fills = params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+    if not is_large_real(x, sums.LEAST_SIZE) or (fills and not math.isnan(params["fill_value"] or 0)):
+        return None
+    shifts: list[View] = []
+    while (found := deviation(graph, x)) is not None and _has_one_per_row(found[1], frame, params["slice_sizes"]):
+        x, shifts = found[0], [found[1], *shifts]
+    if not shifts or not is_private(graph, frame.atom) or op.outputs[0].aval.size * 2 > x.aval.size:
+        return None
+
+    def rewritten(x: Any, labels: Any, *values: Any) -> Any:
+        picked = op.bind(x, labels)
+        for value, shift in zip(values, shifts):
+            # Clipping sends every label to the one entry that the shift has for its row.
+            row = broadcast_operand(value, shift, x)
+            picked -= lax.gather(row, labels, params["dimension_numbers"], params["slice_sizes"], mode="clip")
+        return picked
+
+    return Rewrite([x, labels, *(shift.atom for shift in shifts)], rewritten)
+
+
+def _has_one_per_row(shift: View, frame: View, slice_sizes: tuple[int, ...]) -> bool:
+    """Whether the shift is broadcast along just one axis, from which single elements are picked."""
+    missing = frame.span - shift.span
+    return len(missing) == 1 and slice_sizes[min(missing)] == 1
 
 
 def softmax_logits(graph: Graph, weights: View) -> tuple[View, frozenset[int]] | None:
@@ -23,7 +110,7 @@ def softmax_logits(graph: Graph, weights: View) -> tuple[View, frozenset[int]] |
     exp, summation = graph.producer(terms.atom, "exp"), graph.producer(_unconverted(graph, total).atom, "reduce_sum")
     if exp is None or summation is None or terms.span != weights.span:
         return None
-    summed = [i for i in summation.params["axes"]]
+    summed = summation.params["axes"]
     kept = [axis for i, axis in enumerate(terms.axes) if i not in summed]
     if _unconverted(graph, View.of(summation.inputs[0], terms.axes)) != terms:
         return None

@@ -11,10 +11,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ...engine.cotangents import vary_like
 from ...program.ir import Atom, Op
 from ...program.patterns import Graph
 
@@ -142,6 +144,21 @@ class Formula:
             return 1 / np.sqrt(*arguments) if xp is np else lax.rsqrt(*arguments)
         value = arguments[0] if self.name == "convert_element_type" else getattr(xp, _UFUNCS[self.name])(*arguments)
         return value.astype(self.dtype)
+
+
+def deviation(graph: Graph, atom: Atom) -> tuple[Atom, View] | None:
+    """``(x, centre)`` if ``atom`` is ``x - centre`` and the centre is broadcast."""
+    op, frame = graph.producer(atom, "sub"), View.of(atom)
+    if op is None:
+        return None
+    x, centre = (view.source(graph) for view in frame.operands(op))
+    same_type = op.inputs[0].aval.mat == atom.aval.mat and op.inputs[0].aval.sharding == atom.aval.sharding
+    return (op.inputs[0], centre) if centre.span < x.span == frame.span and same_type else None
+
+
+def broadcast_operand(value: Any, view: View, x: Any) -> Any:
+    """The value of ``view`` as the kernels take it: with the rank of ``x``, whose shape is the frame."""
+    return vary_like(arrange(jnp.asarray(value), view.axes, range(x.ndim)), jax.typeof(x))
 
 
 def is_private(graph: Graph, atom: Atom) -> bool:

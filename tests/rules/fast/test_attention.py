@@ -1,0 +1,204 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import mooncake_jax as mj
+from mooncake_jax.kernels import attention as kernels
+from tests.helpers import assert_same
+from tests.rules.fast.layers import assert_no_more_collectives, choices, cuda_module, fast_and_plain, gradient, weighted
+
+B, H, T, D = 2, 4, 11, 3
+CAUSAL, EVERY, LOOK = "causal", "every tile", "causal if the mask is, at run time"
+LOWER = np.tril(np.ones((T, T), bool))
+
+
+@pytest.fixture(autouse=True)
+def tiny_tiles(monkeypatch):
+    """Then 11 queries make two steps of a staircase, one of them a loop, and a shorter last run."""
+    sizes = {"TILE_QUERIES": 3, "TILE_SCORES": 2 * B * 3 * T, "MOST_STEPS": 2}
+    for name, size in {**sizes, "LEAST_SCORES": 1, "LEAST_QUERIES": 1, "LEAST_KEYS": 1}.items():
+        monkeypatch.setattr(kernels, name, size)
+
+
+def normal(*shapes, dtype=np.float64):
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal(shape).astype(dtype) for shape in shapes]
+
+
+def strategy(function, *args):
+    return next((choice.notes[0] for choice in choices(function, *args) if choice.rule == "tiled_attention"), None)
+
+
+def attend(q, k, v, before=lambda scores: scores, after=lambda weights: weights, softmax=jax.nn.softmax):
+    return jnp.einsum("bhqk,bkhd->bqhd", after(softmax(before(jnp.einsum("bqhd,bkhd->bhqk", q, k)))), v)
+
+
+def masking(mask, fill=-1e30):
+    return lambda *qkv: attend(*qkv, lambda scores: jnp.where(mask() if callable(mask) else mask, scores / 2, fill))
+
+
+def as_flax(q, k, v):
+    positions = jnp.broadcast_to(jnp.arange(T), (B, T))
+    mask = (positions[:, :, None] >= positions[:, None, :])[:, None].astype(np.float32)
+    keep = (np.arange(T * T).reshape(T, T) % 5 > 0) / 0.8
+    return attend(q / 2, k, v, lambda s: jnp.where(mask, s, np.finfo(np.float32).min), lambda w: w * keep)
+
+
+def as_equinox(q, k, v):
+    def one_head(q, k, v, keep):
+        weights = jax.nn.softmax(jnp.where(~jnp.tril(jnp.ones((T, T), bool)), -np.inf, q @ k.T))
+        return jnp.where(keep, weights / 0.8, 0) @ v
+
+    keep = np.random.default_rng(0).random((B, H, T, T)) < 0.8
+    return jax.vmap(jax.vmap(one_head, (1, 1, 1, 0), 1))(q, k, v, keep)
+
+
+def keys_first(q, k, v, temperature):
+    """No batch, the softmax written out along the first axis, and a learnt scale for each query."""
+    terms = jnp.exp((k @ q.T) * temperature)
+    return v.T @ (terms / terms.sum(0))
+
+
+def relative_bias(q, k, v, bias, by_key):
+    return attend(q, k, v, lambda scores: bias + 0.5 * scores + by_key)
+
+
+def masked_twice(q, k, v):
+    mask = LOWER & (np.arange(T) != 4)[:, None]
+    return attend(q, k, v, lambda s: jnp.where(mask, s, -np.inf), lambda w: jnp.where(mask, w, 0))
+
+
+def mask_from_data(threshold):
+    def function(q, k, v):
+        return masking(LOWER | (lax.stop_gradient(q[0, :, 0, :1]) > threshold))(q, k, v)
+
+    return function
+
+
+QKV = [(B, T, H, D)] * 3
+SPELLINGS = {
+    "jax.nn": (lambda *qkv: jax.nn.dot_product_attention(*qkv, is_causal=True), QKV, CAUSAL),
+    "grouped keys, window and lengths": (
+        lambda *qkv: jax.nn.dot_product_attention(
+            *qkv, local_window_size=(2, 1), key_value_seq_lengths=np.int32([7, T])
+        ),
+        [(B, T, H, D), (B, T, 2, D), (B, T, 2, D)],
+        EVERY,
+    ),
+    "flax": (as_flax, QKV, CAUSAL),
+    "equinox": (as_equinox, QKV, CAUSAL),
+    "keys first": (keys_first, [(7, D), (5, D), (5, 2), (7,)], EVERY),
+    "learnt biases": (relative_bias, [(1, 13, H, D), (1, 5, H, D), (1, 5, H, 2), (H, 13, 5), (5,)], EVERY),
+    "additive mask": (lambda *qkv: attend(*qkv, lambda s: s + np.where(LOWER, 0, -1e9)), QKV, CAUSAL),
+    "more keys than queries": (masking(np.tri(7, T, T - 7, bool)), [(B, 7, H, D), *QKV[1:]], CAUSAL),
+    "a query that sees nothing": (masking(LOWER & (np.arange(T) != 1)[:, None]), QKV, EVERY),
+    "a fill that is not hopeless": (masking(LOWER, -3.0), QKV, EVERY),
+    "masked twice": (masked_twice, QKV, EVERY),
+    "causal, as it turns out": (mask_from_data(9), QKV, LOOK),
+    "not causal, as it turns out": (mask_from_data(0), QKV, LOOK),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_agrees_with_the_plain_rules(name, x64):
+    function, shapes, expected = SPELLINGS[name]
+    args = normal(*shapes)
+    assert strategy(function, *args) == expected
+    # `jax.nn.dot_product_attention` takes its softmax in float32.
+    assert_same(*fast_and_plain(function, *args), atol=1e-5 if "jax.nn" in name or "grouped" in name else 1e-10)
+
+
+@jax.custom_jvp
+def _softmax(x):
+    return jax.nn.softmax(x)
+
+
+_softmax.defjvp(lambda primals, tangents: (_softmax(*primals), tangents[0]))
+
+
+def returns_weights(q, k, v):
+    weights = jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k))
+    return jnp.einsum("bhqk,bkhd->bqhd", weights, v), weights
+
+
+NEAR_MISSES = {
+    "softmax over the queries": lambda *qkv: attend(*qkv, softmax=lambda s: jax.nn.softmax(s, 2)),
+    "softmax over both": lambda *qkv: attend(*qkv, softmax=lambda s: jax.nn.softmax(s, (2, 3))),
+    "another row's sum": lambda *qkv: attend(*qkv, softmax=lambda s: (e := jnp.exp(s)) / e.sum(-1)[:, :, None]),
+    "another sum": lambda *qkv: attend(*qkv, softmax=lambda s: jnp.exp(s) / jnp.exp(2 * s).sum(-1, keepdims=True)),
+    "one more in the sum": lambda *qkv: attend(
+        *qkv, softmax=lambda s: (e := jnp.exp(s)) / (1 + e.sum(-1, keepdims=True))
+    ),
+    "a shift by key": lambda *qkv: attend(
+        *qkv, softmax=lambda s: (e := jnp.exp(s - s.max(2, keepdims=True))) / e.sum(-1, keepdims=True)
+    ),
+    "a user's rule": lambda *qkv: attend(*qkv, softmax=_softmax),
+    "capped scores": lambda *qkv: attend(*qkv, jnp.tanh),
+    "squared scores": lambda *qkv: attend(*qkv, lambda s: s * s),
+    "a scale for each key": lambda *qkv: attend(*qkv, lambda s: s * np.arange(T, dtype=np.float32)),
+    "a bias after the mask": lambda *qkv: attend(*qkv, lambda s: jnp.where(LOWER, s, -9.0) + LOWER),
+    "a mask from the scores": lambda *qkv: attend(*qkv, lambda s: jnp.where(s > 0, s, -1e9)),
+    "a learnt gate": lambda q, k, v: attend(q, k, v, after=lambda w: w * v[0, :, 0, 0]),
+    "dropout to another value": lambda *qkv: attend(*qkv, after=lambda w: jnp.where(LOWER, w, 1)),
+    "stopped scores": lambda *qkv: attend(*qkv, lax.stop_gradient),
+    "weights that are returned": returns_weights,
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_near_misses_are_left_alone(name):
+    assert strategy(NEAR_MISSES[name], *normal(*QKV, dtype=np.float32)) is None
+
+
+def test_a_discarded_query_of_nan_does_not_touch_the_gradient():
+    sees = np.arange(T) != 4
+
+    def function(q, k, v, slopes):
+        bias = jnp.sqrt(slopes)
+        out = attend(q, k, v, lambda scores: jnp.where(LOWER & sees[:, None], scores + bias, -np.inf))
+        return jnp.where(sees[:, None, None], out, 0)
+
+    q, k, v = normal(*QKV, dtype=np.float32)
+    q[:, 4] = np.nan
+    assert strategy(function, q, k, v, np.float32(LOWER)) is not None
+    fast, plain = fast_and_plain(function, q, k, v, np.float32(LOWER))
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(fast))
+    assert_same([fast[1][i] for i in (0, 2, 3)], [plain[1][i] for i in (0, 2, 3)], atol=1e-5)
+
+
+def test_bfloat16_is_computed_in_float32():
+    function, args = SPELLINGS["jax.nn"][0], [a.astype(jnp.bfloat16) for a in normal(*QKV)]
+    assert strategy(function, *args) == CAUSAL
+    (_, fast), (_, plain) = fast_and_plain(function, *args)
+    assert_same(fast, plain, rtol=0.05, atol=0.05)
+
+
+def test_second_order_through_the_tiles():
+    mj.testing.check_rule(masking(LOWER), *normal(*QKV))
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_a_sharded_batch_needs_no_more_collectives(kind):
+    def function(x, w):
+        visible = LOWER & (lax.stop_gradient(x[:, None, None, :, 0, 0]) > -1)
+        return masking(visible)(x * w, x, x)
+
+    assert_no_more_collectives(function, *normal(QKV[0], (D,), dtype=np.float32), kind=kind)
+
+
+def test_no_array_grows_with_the_square_of_the_length(monkeypatch):
+    monkeypatch.undo()
+    length = 4096
+    shapes = [jax.ShapeDtypeStruct((1, length, 2, 8), np.float32)] * 3
+    compiled = (
+        jax.jit(lambda *args: gradient(weighted(SPELLINGS["jax.nn"][0]), args), backend="cpu").lower(*shapes).compile()
+    )
+    assert compiled.memory_analysis().temp_size_in_bytes < length**2
+
+
+def test_a_gpu_gets_the_stock_products():
+    module = cuda_module(SPELLINGS["jax.nn"][0], *normal(*QKV, dtype=np.float32))
+    assert module.count("dot_general") == 6
+    assert "while" not in module
