@@ -13,5 +13,6 @@ from . import products
 from . import indexing
 from . import convolution
 from . import windows
+from . import linalg
 from . import control
 from . import fast

@@ -1,0 +1,135 @@
+"""``lax.custom_linear_solve``, which carries ``jnp.linalg.solve`` and the iterative solvers.
+
+Its operands are the constants of four programs (``matvec``, ``vecmat``, ``solve`` and ``transpose_solve``), then the
+right-hand side. Its results are the solution, then the solver's auxiliary data. Only ``matvec`` is differentiated.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from ... import _compat
+from ...engine import contract
+from ...engine.activity import bits
+from ...engine.context import Context
+from ...engine.cotangents import Cotangent, dense, form_of, keep_live, masked, unmask, zero_tangent
+from ...engine.registry import built_in
+from ...engine.site import Site
+from ...errors import RuleError
+from ...program.ir import Atom, Op, Program
+from ...program.read import program_of
+
+
+def _groups(op: Op, operands: Sequence[Any]) -> list[Sequence[Any]]:
+    ends = [0, *itertools.accumulate(op.params["const_lengths"]), len(operands)]
+    return [operands[start:end] for start, end in itertools.pairwise(ends)]
+
+
+def _dependencies(op: Op, context: Context) -> list[int]:
+    positions = range(len(op.inputs))
+    if context.linear:  # whatever a tangent reaches must be followed, so that it can be refused
+        return [bits(True for _ in positions)] * len(op.outputs)
+    operator, *_, b = _groups(op, positions)
+    return [bits(i in operator or i in b for i in positions)] * len(b) + [0] * (len(op.outputs) - len(b))
+
+
+def _matvec(site: Site) -> Program:
+    return program_of(site.params["jaxprs"].matvec)
+
+
+@built_in("forward", "custom_linear_solve", dependencies=_dependencies)
+def linear_solve_forward(site: Site) -> Callable[..., Any]:
+    moving, *_, b_active = _groups(site.op, site.active)
+    count = len(b_active)
+    matvec = site.pushforward(_matvec(site), [*moving, *[False] * count], [True] * count)
+
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        results = site.bind(*primals)
+        d_operator, *_, db = _groups(site.op, tangents)
+        _, moved = matvec.run([*primals[: len(moving)], *results[:count]], d_operator)
+        db = [zero_tangent(aval) if t is None else t for t, aval in zip(db, site.avals[-count:])]
+        rhs = [t if change is None else t - change for t, change in zip(db, moved)]
+        pushed = site.bind(*_compat.match_varying_axes(*primals[:-count], *rhs))
+        return results, [*pushed[:count], *[None] * (len(results) - count)]
+
+    return rule
+
+
+@built_in("reverse", "custom_linear_solve", masks=True, dependencies=_dependencies)
+def linear_solve_reverse(site: Site) -> Callable[..., Any]:
+    moving, *_, b_active = _groups(site.op, site.active)
+    count = len(b_active)
+    if site.context.linear and (any(site.active[:-count]) or any(site.wanted[count:])):
+        raise contract.not_linear(site)
+    if site.params["jaxprs"].transpose_solve is None:
+        raise RuleError(
+            f"custom_linear_solve{site.where} needs a transpose_solve for reverse mode, but was given none. "
+            "Pass one, or symmetric=True if the matrix is symmetric, or use forward mode."
+        )
+
+    def rule(*args: Any) -> Any:
+        results = site.bind(*args)
+
+        def pullback(cotangents: Sequence[Cotangent]) -> list[Cotangent]:
+            used = _used_systems(site, cotangents[:count])
+            given = [dense(cotangent, aval) for cotangent, aval in zip(cotangents[:count], site.out_avals)]
+            db = list(map(keep_live, _solve_transposed(site, args, given), used))
+            seeds = [masked(-value, live) for value, live in zip(db, used)]
+            matvec = site.adjoint(_matvec(site), [*moving, *[False] * count], form_of(seeds))
+            _, residuals = matvec.run_forward(*args[: len(moving)], *results[:count])
+            d_operator = matvec.run_reverse(residuals, seeds)[: len(moving)]
+            return [*d_operator, *[None] * (len(args) - len(moving) - count), *map(masked, db, used)]
+
+        return results, pullback
+
+    return rule
+
+
+def _solve_transposed(site: Site, args: Sequence[Any], rhs: Sequence[Any]) -> Sequence[Any]:
+    matvec, vecmat, solve, transpose_solve, _ = _groups(site.op, args)
+    jaxprs = site.params["jaxprs"]
+    origin = _compat.defined_in_jax(_compat.open_jaxpr(jaxprs.solve).debug_info) or ""
+    if origin.startswith("scipy/linalg.py:") and jnp.iscomplexobj(rhs[0]):
+        # `solve(assume_a="pos")` declares its matrix symmetric, but it is Hermitian.
+        return [jnp.conj(site.bind(*_compat.match_varying_axes(*args[:-1], jnp.conj(rhs[0])))[0])]
+    operands = _compat.match_varying_axes(*vecmat, *matvec, *transpose_solve, *solve, *rhs)
+    params = {"const_lengths": site.params["const_lengths"].transpose(), "jaxprs": jaxprs.transpose()}
+    return site.op.eqn.primitive.bind(*operands, **params)[: len(rhs)]
+
+
+def _used_systems(site: Site, cotangents: Sequence[Cotangent]) -> list[Any]:
+    """For each part of the solution, a mask of the independent systems of which anything is used."""
+    masks = [unmask(cotangent)[1] for cotangent in cotangents if cotangent is not None]
+    if any(live is None for live in masks):
+        return [None] * len(cotangents)
+    if len(cotangents) == 1:
+        apart = _independent_axes(_matvec(site))
+        return [masks[0].any([axis for axis in range(masks[0].ndim) if axis not in apart], keepdims=True)]
+    used = functools.reduce(jnp.logical_or, [live.any() for live in masks])
+    return [lax.broadcast(used, (1,) * aval.ndim) for aval in site.out_avals[: len(cotangents)]]
+
+
+def _independent_axes(matvec: Program) -> set[int]:
+    """The axes of its last input along which a matrix product is only batched. None, for any other program."""
+    x = matvec.inputs[-1]
+    origins: dict[Atom, list[int | None]] = {x: list(range(x.aval.ndim))}  # for each axis, the one of x that it is
+    for op in matvec.ops:
+        reached = [index for index, atom in enumerate(op.inputs) if atom in origins]
+        if not reached:
+            continue
+        axes = origins[op.inputs[reached[0]]]
+        if op.name == "transpose":
+            axes = [axes[axis] for axis in op.params["permutation"]]
+        elif op.name == "dot_general" and len(reached) == 1:
+            contracted, batch = (pair[reached[0]] for pair in op.params["dimension_numbers"])
+            free = [origin for axis, origin in enumerate(axes) if axis not in (*contracted, *batch)]
+            others: list[int | None] = [None] * (op.outputs[0].aval.ndim - len(batch) - len(free))
+            axes = [*(axes[axis] for axis in batch), *(others + free if reached[0] else free + others)]
+        else:
+            return set()
+        origins[op.outputs[0]] = axes
+    return {axis for axis, origin in enumerate(origins.get(matvec.outputs[0], ())) if axis == origin}
