@@ -1,4 +1,4 @@
-"""Two ways to steer how XLA's CPU back end fuses operations. Neither changes a value.
+"""Ways to steer how XLA's CPU back end fuses operations. None changes a value.
 
 ``lax.optimization_barrier`` does not serve, as older versions of XLA remove it before they fuse.
 """
@@ -8,6 +8,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.xla_metadata import set_xla_metadata
 
 
@@ -30,3 +31,8 @@ def fence(array: Array) -> Array:
         return array
     info = jnp.finfo(array.dtype)
     return lax.reduce_precision(array, info.nexp, info.nmant)
+
+
+def row_major(array: Array) -> Array:
+    """The array, stored in the order of its axes. XLA may leave a transpose undone, and read it with strides."""
+    return with_layout_constraint(array, Layout(major_to_minor=tuple(range(array.ndim))))

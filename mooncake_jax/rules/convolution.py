@@ -91,7 +91,7 @@ bilinear("conv_general_dilated", _stock_transpose("input", "filter"), _stock_tra
 
 @built_in("reverse", contraction_p.name)
 def contraction_pullback(site: Site) -> Callable[..., Any]:
-    contraction: Contraction = site.params["contraction"]
+    contraction = _contraction_at(site)
 
     def rule(*operands: Any) -> Any:
         arrays = dict(zip(contraction.operands, operands))
@@ -101,20 +101,28 @@ def contraction_pullback(site: Site) -> Callable[..., Any]:
             found = contraction.pull_back(roles, arrays, _present(contraction.results, cotangents))
             return [found.get(role) for role in contraction.operands]
 
-        return site.bind(*operands), pullback
+        return list(contraction(arrays).values()), pullback
 
     return rule
 
 
 @built_in("forward", contraction_p.name)
 def contraction_pushforward(site: Site) -> Callable[..., Any]:
-    contraction: Contraction = site.params["contraction"]
+    contraction = _contraction_at(site)
 
     def rule(operands: Sequence[Any], tangents: Sequence[Any]) -> Any:
         arrays, changes = dict(zip(contraction.operands, operands)), _present(contraction.operands, tangents)
-        return site.bind(*operands), [contraction.vary(role, arrays, changes) for role in contraction.results]
+        results = contraction(arrays)
+        return list(results.values()), [contraction.vary(role, arrays, changes) for role in results]
 
     return rule
+
+
+def _contraction_at(site: Site) -> Contraction:
+    contraction: Contraction = site.params["contraction"]
+    if not site.config.fast_rules:
+        return dataclasses.replace(contraction, plain=True)
+    return contraction
 
 
 def _present(roles: Sequence[Role], values: Sequence[Any]) -> dict[Role, Any]:

@@ -10,6 +10,8 @@ STEP = 4e-6  # starting any compiled loop or library call
 ELEMENT = 1e-10  # reading or writing one element outside the nearest caches
 LOOP_PRODUCT = 2.5e-11  # one multiply-add in a vectorised loop
 MATMUL_PRODUCT = 7e-12  # one multiply-add in a matrix product
+WINDOW_READ = 1e-9  # a stock convolution finding one pixel of one window
+UNROLLING = 3e-5  # the least saving that is worth compiling unrolled loops for
 LOOP_LANES = 8
 MATMUL_LANES = 16
 

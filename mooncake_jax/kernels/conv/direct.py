@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ... import _compat
 from . import costs
 from .formulation import Formulation
 from .geometry import Geometry
@@ -22,8 +22,8 @@ class Direct(Formulation):
         return True
 
     def seconds(self, g: Geometry, output: bool, gradient: bool) -> float:
-        transposes = sum(costs.copy(g.elements(role), 4) for role in ("input", "filter", "output"))
-        return output * _library_seconds(g) + gradient * (_library_seconds(_correlation(g)) + transposes)
+        transposes = sum(costs.copy(g.elements(role), 1) for role in ("input", "filter", "output"))
+        return output * _library_seconds(g) + gradient * (1.3 * _library_seconds(_correlation(g)) + transposes)
 
     def scratch(self, g: Geometry, output: bool, gradient: bool) -> int:
         return 0
@@ -44,12 +44,11 @@ def _correlation(g: Geometry) -> Geometry:
 
 
 def _library_seconds(g: Geometry) -> float:
-    """A matrix product per group that reads the windows in place, zeros of a dilated input included."""
-    depth = g.taps * g.inputs
-    if g.rank > 3:
-        return costs.STEP + g.products * 40 * costs.LOOP_PRODUCT
-    seconds = costs.matmul(g.groups, g.positions, depth, g.outputs)
-    packed = (
-        g.rank == 2 and g.groups * max(g.inputs, g.outputs) > 16 and math.prod(a.input_dilation for a in g.axes) == 1
-    )
-    return seconds if packed else seconds + g.groups * costs.copy(g.positions * depth, g.inputs)
+    """A matrix product that reads the windows in place, the zeros of a dilated input included."""
+    reads = g.positions * g.taps * g.groups  # runs of channels
+    seconds = costs.matmul(g.groups, g.positions, g.taps * g.inputs, g.outputs) + reads * costs.WINDOW_READ
+    if g.groups > 1 or g.rank > 2:
+        return 6 * seconds
+    if g.rank < 2 or max(g.inputs, g.outputs) <= 16 or any(axis.input_dilation > 1 for axis in g.axes):
+        return seconds + costs.copy(reads * g.inputs, g.inputs) / 2  # the fastest routine does not take these
+    return seconds * _compat.CPU_CONVOLUTION_SLOWDOWN

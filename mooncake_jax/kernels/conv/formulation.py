@@ -12,7 +12,6 @@ import numpy as np
 from jax import Array, lax
 
 from .geometry import Geometry
-from ..fusion import fence
 
 
 class Formulation(abc.ABC):
@@ -21,6 +20,8 @@ class Formulation(abc.ABC):
     The input gradient is the output of the transposed geometry, so it needs no method. Both results start from
     ``read``, which a pullback therefore runs once. ``prepare`` and ``finish`` stay outside a loop over chunks.
     """
+
+    swapped = False  # whether it takes a filter whose inputs and outputs are swapped in memory at no cost
 
     @abc.abstractmethod
     def accepts(self, g: Geometry) -> bool:
@@ -33,6 +34,10 @@ class Formulation(abc.ABC):
     @abc.abstractmethod
     def scratch(self, g: Geometry, output: bool, gradient: bool) -> int:
         """The number of temporary elements that chunks would shrink."""
+
+    def for_swapped_filter(self) -> Formulation:
+        """The variant for a filter, and a filter gradient, that memory holds with inputs and outputs swapped."""
+        return self
 
     def prepare(self, g: Geometry, w: Array) -> Array:
         """The filter as ``output`` wants it."""
@@ -96,18 +101,8 @@ def gather_windows(g: Geometry, padded: Array, counts: Sequence[int], steps: Seq
     return windows[:, :, *(slice(None, None, axis.dilation) for axis in g.axes)]
 
 
-def matmul(a: Array, b: Array) -> Array:
+def matmul(a: Array, b: Array, *, transpose_a: bool = False, transpose_b: bool = False) -> Array:
     """``a @ b`` over equal leading axes, whatever the default precision is."""
-    return _dot(a, b, a.ndim - 1)
-
-
-def transposed_matmul(a: Array, b: Array) -> Array:
-    """``a.mT @ b``. XLA takes up to twice as long if the wider operand is the one that it must transpose."""
-    if a.shape[-1] > b.shape[-1]:
-        return fence(_dot(b, a, a.ndim - 2)).mT
-    return _dot(a, b, a.ndim - 2)
-
-
-def _dot(a: Array, b: Array, contracted: int) -> Array:
     leading = tuple(range(a.ndim - 2))
-    return lax.dot_general(a, b, (((contracted,), (b.ndim - 2,)), (leading, leading)), lax.Precision.HIGHEST)
+    contracted = (a.ndim - 1 - transpose_a,), (b.ndim - 2 + transpose_b,)
+    return lax.dot_general(a, b, (contracted, (leading, leading)), lax.Precision.HIGHEST)

@@ -6,6 +6,7 @@ import dataclasses
 
 from jax import Array
 
+from ..fusion import apart, fence
 from . import costs
 from .formulation import (
     Formulation,
@@ -13,10 +14,8 @@ from .formulation import (
     matmul,
     move_axes,
     pad_input,
-    transposed_matmul,
 )
 from .geometry import Geometry
-from ..fusion import apart
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +31,8 @@ class Patches(Formulation):
         seconds = output * (costs.matmul(g.groups, g.positions, depth, g.outputs) + regroup)
         seconds += gradient * (costs.transposed_matmul(g.groups, depth, g.positions, g.outputs) + regroup)
         if copied := self.scratch(g, output, gradient):
-            seconds += costs.copy(copied, g.inputs) + (g.taps > 1) * costs.copy(g.elements("input"))
+            seconds += costs.copy(copied, g.inputs if g.groups == 1 else 1)
+            seconds += (g.taps > 1) * costs.copy(g.elements("input"))
         return seconds
 
     def scratch(self, g: Geometry, output: bool, gradient: bool) -> int:
@@ -54,7 +54,10 @@ class Patches(Formulation):
         return _groups_inside(matmul(x, w), g.shape("output"))
 
     def correlate(self, g: Geometry, x: Array, dy: Array) -> Array:
-        return transposed_matmul(x, _rows_by_group(dy, g.positions))
+        dy = _rows_by_group(dy, g.positions)
+        if g.outputs < min(x.shape[-1], 64):  # twice as fast with the narrow operand on the left
+            return fence(matmul(dy, x, transpose_a=True)).mT
+        return matmul(x, dy, transpose_a=True)
 
     def finish(self, g: Geometry, correlation: Array) -> Array:
         return _groups_inside(correlation, g.shape("filter"))

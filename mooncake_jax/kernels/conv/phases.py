@@ -38,8 +38,8 @@ class _AxisPhases:
     def _starting_at(cls, axis: Axis, shift: int) -> _AxisPhases:
         """The first phase starts ``shift`` before the first output whose window holds an input."""
         period = axis.input_dilation
-        first, stop = _reached(axis)
-        start = first - shift
+        before, after = _ignored(axis)
+        start, stop = before - shift, axis.length - after
         # Output `start + period * a + phase` meets input `a + offset` at the tap that has this phase and offset.
         places = [start - axis.low + k * axis.dilation for k in range(axis.window)]
         offsets, phases = [ceil_div(place, period) for place in places], [-place % period for place in places]
@@ -51,9 +51,11 @@ class _AxisPhases:
         return cls(ordinary, slots, count, period, (start, axis.length - start - length * period))
 
 
-def _reached(axis: Axis) -> tuple[int, int]:
-    """The range of outputs whose windows overlap the input, with a stride of 1."""
-    return max(axis.low - axis.extent + 1, 0), min(axis.low + axis.spread, axis.length)
+def _ignored(axis: Axis) -> tuple[int, int]:
+    """How many outputs at either end have only padding in their windows. None are counted if there is a stride."""
+    if axis.stride > 1:
+        return 0, 0
+    return max(axis.low - axis.extent + 1, 0), max(axis.high - axis.extent + 1, 0)
 
 
 class Phases:
@@ -72,7 +74,7 @@ class Phases:
 
     @staticmethod
     def accepts(g: Geometry) -> bool:
-        return all(a.input_dilation == 1 if a.stride > 1 else len(range(*_reached(a))) > 0 for a in g.axes)
+        return all(a.input_dilation == 1 if a.stride > 1 else sum(_ignored(a)) < a.length for a in g.axes)
 
     def split_filter(self, w: Array) -> Array:
         for index, axis in enumerate(self._axes):
@@ -101,7 +103,9 @@ class Phases:
 
     def split_output(self, y: Array) -> Array:
         """The transpose of ``merge_output``."""
-        y = pad_axes(y, [(-axis.margins[0], -axis.margins[1]) for axis in self._axes])
+        ignored = [_ignored(axis) for axis in self.original.axes]
+        y = pad_axes(y, [(-low, -high) for low, high in ignored])
+        y = pad_axes(y, [(low - a.margins[0], high - a.margins[1]) for (low, high), a in zip(ignored, self._axes)])
         periods = tuple(axis.period for axis in self._axes)
         return self._phases_to_channels(y, 1, self.geometry.lengths, periods).reshape(self.geometry.shape("output"))
 

@@ -20,9 +20,6 @@ from .phases import Phases
 from .taps import Taps
 from .winograd import Winograd
 
-EXACT: tuple[Formulation, ...] = (Direct(), Patches(), Taps())
-FORMULATIONS: tuple[Formulation, ...] = (*EXACT, Winograd(4), Winograd(6))
-
 
 @dataclasses.dataclass(frozen=True)
 class Step:
@@ -33,8 +30,8 @@ class Step:
     results: tuple[Role, ...]
     formulation: Formulation
     phased: bool
-    chunks: Chunks
-    seconds: float
+    chunks: Chunks = dataclasses.field(default_factory=Chunks)
+    seconds: float = 0.0
 
     def __str__(self) -> str:
         chunks = f" in {self.chunks.count} chunks" * (self.chunks.count > 1)
@@ -67,50 +64,57 @@ def _transposed_filter(w: Array) -> Array:
     return move_axes(jnp.flip(w, range(w.ndim - 3)), (-3, -1), (-1, -3))
 
 
-def candidates(
-    geometry: Geometry,
-    results: tuple[Role, ...],
-    dtype: np.dtype,
-    formulations: tuple[Formulation, ...] = FORMULATIONS,
-    chunked: bool = True,
-) -> Iterator[Step]:
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What, besides the geometry, the choice depends on."""
+
+    dtype: np.dtype
+    exact: bool = False  # rules out Winograd's extra rounding
+    partitioned: bool = False  # XLA will split the arrays among devices, and would gather them for a loop
+
+    @property
+    def formulations(self) -> list[Formulation]:
+        exact = [Direct(), Patches(), Taps(self.partitioned)]
+        return exact if self.exact else [*exact, Winograd(4), Winograd(6)]
+
+
+def candidates(geometry: Geometry, results: tuple[Role, ...], options: Options) -> Iterator[Step]:
     """Every single step that gives all of ``results``."""
     sides: tuple[tuple[Role, Geometry], ...] = (("input", geometry), ("output", geometry.transposed()))
     for source, g in sides:
         if source in results:
             continue
-        gradient, output = "filter" in results, results != ("filter",)
         ordinary = Phases(g).geometry if Phases.accepts(g) else None
-        if ordinary != g and not (gradient and source == "output"):
-            seconds = Direct().seconds(g, output, gradient) * _penalty(Direct(), dtype)
-            yield Step(geometry, source, results, Direct(), False, Chunks(), seconds)
-        if ordinary is None:
-            continue
-        shuffles = len(results) * (ordinary != g) * costs.copy(g.elements("output"), g.groups * g.outputs)
-        for formulation in formulations:
-            if formulation.accepts(ordinary):
-                scratch = formulation.scratch(ordinary, output, gradient) * dtype.itemsize
-                chunks = Chunks.fitting(ordinary, scratch) if chunked else Chunks()
-                seconds = chunks.count * formulation.seconds(chunks.piece(ordinary), output, gradient)
-                seconds = seconds * _penalty(formulation, dtype) + shuffles
-                yield Step(geometry, source, results, formulation, ordinary != g, chunks, seconds)
+        # Without phases, only the stock routine takes a dilated input. It would let ignored inputs reach the filter.
+        if ordinary != g and not (source == "output" and "filter" in results):
+            yield _priced(Step(geometry, source, results, Direct(), phased=False), g, options)
+        for formulation in options.formulations:
+            if ordinary is not None and formulation.accepts(ordinary):
+                variant = formulation.for_swapped_filter() if source == "output" and ordinary == g else formulation
+                yield _priced(Step(geometry, source, results, variant, phased=ordinary != g), ordinary, options)
 
 
-def _penalty(formulation: Formulation, dtype: np.dtype) -> float:
-    """XLA has no library convolution for complex numbers."""
-    return 20 if formulation == Direct() and dtype.kind == "c" else 1
+def _priced(step: Step, g: Geometry, options: Options) -> Step:
+    """The step with its chunks and its time. ``g`` is the geometry that its formulation sees."""
+    wanted = step.results != ("filter",), "filter" in step.results
+    scratch = step.formulation.scratch(g, *wanted) * options.dtype.itemsize
+    chunks = Chunks() if options.partitioned else Chunks.fitting(g, scratch)
+    seconds = chunks.count * step.formulation.seconds(chunks.piece(g), *wanted)
+    if step.formulation == Direct() and options.dtype.kind == "c":
+        seconds *= 20  # XLA has no library convolution for complex numbers
+    if chunks.count > 1:
+        seconds += costs.copy(g.elements("output"))
+    if step.phased:
+        seconds += sum(wanted) * costs.copy(g.elements("output"))
+    if step.source == "output" and not step.formulation.swapped:
+        seconds += sum(wanted) * costs.copy(g.elements("filter"), 1)
+    return dataclasses.replace(step, chunks=chunks, seconds=seconds)
 
 
 @functools.lru_cache(maxsize=1024)
-def plan(
-    geometry: Geometry,
-    results: tuple[Role, ...],
-    dtype: np.dtype,
-    formulations: tuple[Formulation, ...] = FORMULATIONS,
-    chunked: bool = True,
-) -> tuple[Step, ...]:
+def plan(geometry: Geometry, results: tuple[Role, ...], options: Options) -> tuple[Step, ...]:
     """The cheapest steps that give ``results``, together or one at a time."""
-    plans = [(step,) for step in candidates(geometry, results, dtype, formulations, chunked)]
+    plans: list[tuple[Step, ...]] = [(step,) for step in candidates(geometry, results, options)]
     if len(results) > 1:
-        plans.append(tuple(plan(geometry, (role,), dtype, formulations, chunked)[0] for role in results))
+        plans.append(tuple(plan(geometry, (role,), options)[0] for role in results))
     return min(plans, key=lambda steps: sum(step.seconds for step in steps))

@@ -21,7 +21,7 @@ from jax.interpreters import ad, batching, mlir, xla
 from ... import _compat
 from .formulation import total
 from .geometry import ROLES, Geometry, Role
-from .plan import EXACT, FORMULATIONS, Step, plan
+from .plan import Options, Step, plan
 from .stock import Convolution
 
 Arrays = Mapping[Role, Array]
@@ -37,6 +37,7 @@ class Contraction:
     geometry: Geometry
     results: tuple[Role, ...]
     precision: Any = None
+    plain: bool = False  # stock convolutions on the CPU too
 
     @property
     def operands(self) -> tuple[Role, ...]:
@@ -67,16 +68,16 @@ class Contraction:
         arrays = {role: convolution.from_canonical(role, array) for role, array in zip(self.operands, operands)}
         return [convolution.to_canonical(role, convolution.find(role, arrays)) for role in self.results]
 
-    def fast(self, *operands: Array, chunked: bool) -> list[Array]:
+    def fast(self, *operands: Array, partitioned: bool) -> list[Array]:
         """The results by the cheapest formulations."""
         dtype = operands[0].dtype
         arrays = {role: array.astype(_working_type(dtype)) for role, array in zip(self.operands, operands)}
-        results = {role: array for step in self.steps(dtype, chunked) for role, array in step.run(arrays).items()}
+        results = {role: array for step in self.steps(dtype, partitioned) for role, array in step.run(arrays).items()}
         return [results[role].astype(dtype) for role in self.results]
 
-    def steps(self, dtype: np.dtype, chunked: bool = True) -> tuple[Step, ...]:
+    def steps(self, dtype: np.dtype, partitioned: bool = False) -> tuple[Step, ...]:
         exact = _working_type(dtype) != dtype or self.precision not in (None, (lax.Precision.DEFAULT,) * 2)
-        return plan(self.geometry, self.results, _working_type(dtype), EXACT if exact else FORMULATIONS, chunked)
+        return plan(self.geometry, self.results, Options(_working_type(dtype), exact, partitioned))
 
     def describe(self, dtype: np.dtype) -> str:
         """What one CPU will do."""
@@ -109,12 +110,11 @@ def _lower_stock(context: Any, *operands: Any, contraction: Contraction) -> Any:
 
 
 def _lower_for_cpu(context: Any, *operands: Any, contraction: Contraction) -> Any:
-    if not contraction.geometry.is_static:
+    if contraction.plain or not contraction.geometry.is_static:
         return _lower_stock(context, *operands, contraction=contraction)
-    # A loop over a batch that XLA is going to split among devices would gather it.
-    chunked = not _will_be_partitioned(context.module_context.axis_context)
+    partitioned = _will_be_partitioned(context.module_context.axis_context)
     local = context.replace(avals_in=[jax.core.ShapedArray(aval.shape, aval.dtype) for aval in context.avals_in])
-    return mlir.lower_fun(functools.partial(contraction.fast, chunked=chunked))(local, *operands)
+    return mlir.lower_fun(functools.partial(contraction.fast, partitioned=partitioned))(local, *operands)
 
 
 def _will_be_partitioned(axis_context: Any) -> bool:

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ..fusion import apart, fence, row_major
 from . import costs
 from .formulation import Formulation, gather_windows, move_axes, pad_axes, pad_input, total
 from .geometry import Geometry, ceil_div
-from ..fusion import apart, fence
 
 MOST_TERMS = 64  # in one loop of the output; compile time grows with it
 MOST_POSITIONS = 32  # the same for the filter gradient
@@ -22,19 +22,21 @@ MOST_POSITIONS = 32  # the same for the filter gradient
 class Taps(Formulation):
     """The loops vectorise over the groups or over a group's outputs, whichever are more."""
 
+    partitioned: bool = False  # if so, asking for a layout would have older versions of XLA gather the array
+
     def accepts(self, g: Geometry) -> bool:
         return g.inputs <= 16 and g.rank > 0
 
     def seconds(self, g: Geometry, output: bool, gradient: bool) -> float:
         lanes, terms = max(g.groups, g.outputs), g.taps * g.inputs
-        seconds = costs.copy(g.batch * math.prod(axis.reach for axis in g.axes) * g.groups * g.inputs)
+        padded = g.batch * math.prod(axis.reach for axis in g.axes) * g.groups * g.inputs
+        seconds = costs.UNROLLING + costs.copy(padded, g.groups * g.inputs)
         if output:
             blocks = ceil_div(terms, MOST_TERMS)
-            seconds += blocks * costs.loop(g.elements("output"), terms / blocks, lanes)
-            seconds += (blocks > 1) * blocks * 2 * costs.copy(g.elements("output"))
+            seconds += costs.loop(g.elements("output"), terms, lanes) * (2 if blocks > 1 else 1)
         if gradient:
             sums = self.scratch(g, output, gradient)
-            seconds += costs.loop(sums, math.prod(_tile(g)), lanes) + costs.loop(sums)
+            seconds += 1.5 * costs.loop(sums, math.prod(_tile(g)), lanes) + costs.loop(sums)
         return seconds
 
     def scratch(self, g: Geometry, output: bool, gradient: bool) -> int:
@@ -59,6 +61,7 @@ class Taps(Formulation):
         extra = [count * size - length for count, size, length in zip(counts, tile, g.lengths)]
         x = pad_axes(x, [(0, more * axis.stride) for more, axis in zip(extra, g.axes)])
         dy = pad_axes(_lanes_last(g, dy), [(0, more) for more in extra])
+        dy = dy if self.partitioned else row_major(dy)
         steps = [size * axis.stride for size, axis in zip(tile, g.axes)]
         spans = [(count - 1) * step + axis.extent for count, step, axis in zip(counts, steps, g.axes)]
 

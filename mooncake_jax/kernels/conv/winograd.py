@@ -16,10 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from . import costs
-from .formulation import Formulation, matmul, move_axes, pad_axes, pad_input, total, transposed_matmul
-from .geometry import Geometry, ceil_div
 from ..fusion import apart
+from . import costs
+from .formulation import Formulation, matmul, move_axes, pad_axes, pad_input, total
+from .geometry import Geometry, ceil_div
 
 # With infinity, six points. More would save more products, and lose more digits.
 POINTS = (0.0, 1.0, -1.0, 2.0, -0.5)
@@ -51,6 +51,7 @@ class Winograd(Formulation):
     """Tiles have at most ``points`` points along an axis, and as few as cover the output with that many tiles."""
 
     points: int = MOST_POINTS
+    swapped: bool = False  # keep the transformed filter as (outputs, inputs), which spares transposing it
 
     def accepts(self, g: Geometry) -> bool:
         dense = all(axis.stride == axis.dilation == 1 and axis.window < self.points for axis in g.axes)
@@ -58,7 +59,7 @@ class Winograd(Formulation):
 
     def seconds(self, g: Geometry, output: bool, gradient: bool) -> float:
         points, rows = self._points(g), g.batch * math.prod(self._counts(g))
-        reading = costs.copy(g.elements("input")) + self._transform_seconds(g, g.inputs, overlap=True)
+        reading = costs.UNROLLING + costs.copy(g.elements("input")) + self._transform_seconds(g, g.inputs, overlap=True)
         weights = costs.matmul(1, points, g.taps, g.inputs * g.groups * g.outputs)
         around = weights + self._transform_seconds(g, g.outputs, overlap=False)
         forward = costs.matmul(points * g.groups, rows, g.inputs, g.outputs)
@@ -68,9 +69,12 @@ class Winograd(Formulation):
     def scratch(self, g: Geometry, output: bool, gradient: bool) -> int:
         return self._points(g) * g.batch * math.prod(self._counts(g)) * g.groups * (g.inputs + g.outputs)
 
+    def for_swapped_filter(self) -> Formulation:
+        return dataclasses.replace(self, swapped=True)
+
     def prepare(self, g: Geometry, w: Array) -> Array:
-        values = matmul(self._filter_transform(g, w.dtype), move_axes(w, -3, -2).reshape(g.taps, -1))
-        return values.reshape(-1, g.groups, g.inputs, g.outputs)
+        w = move_axes(w, *self._channel_places())
+        return matmul(self._filter_transform(g, w.dtype), w.reshape(g.taps, -1)).reshape(-1, *w.shape[-3:])
 
     def read(self, g: Geometry, x: Array) -> Array:
         matrices = [t.input for t in self._transforms(g)]
@@ -80,7 +84,9 @@ class Winograd(Formulation):
 
     def output(self, g: Geometry, x: Array, w: Array) -> Array:
         matrices = [t.output for t in self._transforms(g)]
-        y = move_axes(matmul(x, w), 1, 2).reshape(*map(len, matrices), g.batch, *self._counts(g), -1)
+        y = move_axes(matmul(x, w, transpose_b=self.swapped), 1, 2).reshape(
+            *map(len, matrices), g.batch, *self._counts(g), -1
+        )
         for index in reversed(range(g.rank)):
             y = _interpolate_axis(y, index, matrices[index])
         y = pad_axes(y, [(0, length - size) for length, size in zip(g.lengths, y.shape[1:])])
@@ -88,11 +94,16 @@ class Winograd(Formulation):
 
     def correlate(self, g: Geometry, x: Array, dy: Array) -> Array:
         dy = pad_axes(dy, [(0, -length % tile) for length, tile in zip(g.lengths, self._tiles(g))])
-        return transposed_matmul(x, self._evaluate(g, dy, [t.output for t in self._transforms(g)]))
+        dy = self._evaluate(g, dy, [t.output for t in self._transforms(g)])
+        return matmul(dy, x, transpose_a=True) if self.swapped else matmul(x, dy, transpose_a=True)
 
     def finish(self, g: Geometry, correlation: Array) -> Array:
         dw = matmul(self._filter_transform(g, correlation.dtype).T, correlation.reshape(len(correlation), -1))
-        return move_axes(dw.reshape(*g.windows, g.groups, g.inputs, g.outputs), -3, -2)
+        return move_axes(dw.reshape(*g.windows, *correlation.shape[1:]), *reversed(self._channel_places()))
+
+    def _channel_places(self) -> tuple[int, int]:
+        """Where a filter's inputs are, and where the matrices at the points have them."""
+        return -3, -1 if self.swapped else -2
 
     def _evaluate(self, g: Geometry, array: Array, matrices: Sequence[np.ndarray]) -> Array:
         """From a padded canonical array to ``(points, groups, tiles, channels)``."""
@@ -124,6 +135,7 @@ class Winograd(Formulation):
             if (points := tile + window - 1) > 1:
                 elements *= points / tile
                 seconds += costs.loop(elements, points if overlap else tile, g.groups * channels)
+        seconds *= 1 + 8 / (g.groups * channels)  # the innermost loops are short
         return seconds + (g.groups > 1) * costs.copy(elements, channels)
 
 
