@@ -14,5 +14,7 @@ from . import indexing
 from . import convolution
 from . import windows
 from . import linalg
+from . import placement
+from . import collectives
 from . import control
 from . import fast

@@ -1,16 +1,182 @@
-"""Powers, exponentials, logarithms, and the circular and hyperbolic functions."""
+"""Powers, exponentials, logarithms, and the circular and hyperbolic functions.
 
+Each slope is written so that it neither overflows nor cancels before the true slope does, which is why few are in
+their textbook form. Some of these ops exist only in the newer versions of JAX.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
 from jax import lax
 
-from .define import elementwise
+from ..engine.registry import built_in
+from ..engine.site import Site
+from .define import Partial, broadcast_like, cast, elementwise
 
+LN2 = math.log(2)
+_newer_lax: Any = lax
+
+
+# ---- powers and roots
+
+
+def _power_by_base(t: Any, result: Any, x: Any, exponent: Any) -> Any:
+    exponent = cast(exponent, x.dtype)
+    # x**0 is constant at 0 too. Elsewhere the exponent must stay in the formula, for the mixed derivative.
+    base = jnp.where((x == 0) & (exponent == 0), 1, x)
+    return t * (exponent * lax.pow(base, exponent - 1))
+
+
+def _power_by_exponent(t: Any, result: Any, x: Any, exponent: Any) -> Any:
+    is_constant = (x == 0) | (jnp.isinf(x) & (result == 0))
+    return t * (result * lax.log(jnp.where(is_constant, 1, x)))
+
+
+elementwise("pow", _power_by_base, _power_by_exponent)
 elementwise("sqrt", lambda t, y, x: t * (0.5 / y))
 elementwise("rsqrt", lambda t, y, x: t * (-0.5 * (y / x)))
+elementwise("cbrt", lambda t, y, x: t * ((1 / 3) / (y * y)))
+elementwise("one_minus_square", lambda t, y, x: t * (-2 * x))
+elementwise("nextafter", lambda t, y, x, towards: t, None, constant_slopes=True)
+for _name in ("fma", "fmuladd"):
+    elementwise(_name, lambda t, y, a, b, c: t * b, lambda t, y, a, b, c: t * a, lambda t, y, a, b, c: t)
+
+
+def horner(x: Any, coefficients: Sequence[Any]) -> Any:
+    """The polynomial with these coefficients, constant term first. ``None`` stands for zero, in the result too."""
+    value = None
+    for coefficient in reversed(coefficients):
+        value = coefficient if value is None else value * x if coefficient is None else value * x + coefficient
+    return value
+
+
+@built_in("forward", "polynomial")
+def polynomial(site: Site) -> Callable[..., Any]:
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        (x, *coefficients), (dx, *by_coefficients) = primals, tangents
+        y, dy = site.bind(*primals), horner(x, by_coefficients)
+        if dx is not None and len(coefficients) > 1:
+            term = dx * horner(x, [power * c for power, c in enumerate(coefficients) if power])
+            dy = term if dy is None else dy + term
+        return y, None if dy is None else broadcast_like(dy, y)
+
+    return rule
+
+
+# ---- exponentials and logarithms
+
 elementwise("exp", lambda t, y, x: t * y)
+elementwise("exp2", lambda t, y, x: t * (LN2 * y))
 elementwise("expm1", lambda t, y, x: t * lax.exp(x))
+elementwise("exp2m1", lambda t, y, x: t * (LN2 * lax.exp2(x)))
 elementwise("log", lambda t, y, x: t / x)
+elementwise("log2", lambda t, y, x: t / (LN2 * x))
 elementwise("log1p", lambda t, y, x: t / (1 + x))
-elementwise("logistic", lambda t, y, x: t * (y * lax.logistic(-x)))
-elementwise("tanh", lambda t, y, x: t * ((1 + y) * (1 - y)))
+elementwise("log2p1", lambda t, y, x: t / (LN2 * (1 + x)))
+
+
+def _logistic_slope(x: Any) -> Any:
+    """From the argument, because the result has no digits left to subtract once it is near 1."""
+    decay = lax.exp(jnp.where(x.real < 0, x, -x))
+    return decay / lax.square(1 + decay)
+
+
+elementwise("logistic", lambda t, y, x: t * _logistic_slope(x))
+
+
+# ---- circular and hyperbolic functions
+
+
+def _tangent_slope(y: Any, x: Any) -> Any:
+    # Far from the real axis the result nears i, and 1 + y**2 cancels.
+    return 4 * _logistic_slope(2j * x) if jnp.iscomplexobj(x) else 1 + y * y
+
+
 elementwise("sin", lambda t, y, x: t * lax.cos(x))
 elementwise("cos", lambda t, y, x: t * -lax.sin(x))
+elementwise("tan", lambda t, y, x: t * _tangent_slope(y, x))
+elementwise("sinpi", lambda t, y, x: t * (math.pi * _newer_lax.cospi(x)))
+elementwise("cospi", lambda t, y, x: t * (-math.pi * _newer_lax.sinpi(x)))
+elementwise("tanpi", lambda t, y, x: t * (math.pi * _tangent_slope(y, math.pi * x)))
+elementwise("sinh", lambda t, y, x: t * lax.cosh(x))
+elementwise("cosh", lambda t, y, x: t * lax.sinh(x))
+elementwise("tanh", lambda t, y, x: t * (4 * _logistic_slope(2 * x)))
+
+
+# ---- their inverses
+
+
+def rescaled(a: Any, b: Any) -> tuple[Any, Any, Any]:
+    """``(a / scale, b / scale, scale)``, where the larger quotient has size 1 and so can be squared safely."""
+    scale = lax.stop_gradient(jnp.maximum(abs(a), abs(b)))
+    if jnp.iscomplexobj(a):
+        return a / cast(scale, a.dtype), b / cast(scale, a.dtype), cast(scale, a.dtype)
+    # Two infinities have no ratio, and stay NaN.
+    is_alone = jnp.isinf(a) != jnp.isinf(b)
+    a, b = (jnp.where(is_alone & jnp.isinf(x), lax.sign(x), x / scale) for x in (a, b))
+    return a, b, scale
+
+
+def _one_minus_square(x: Any) -> Any:
+    """The product keeps its digits near 1, and the difference keeps those of its own derivative near 0."""
+    return jnp.where(abs(x) < 0.5, 1 - x * x, (1 - x) * (1 + x))
+
+
+def _around_one(re: Any, im: Any) -> tuple[Any, Any]:
+    """``1 + z`` and ``1 - z``, keeping the sign of a zero imaginary part, which says the side of a branch cut."""
+    return lax.complex(1 + re, im), lax.complex(1 - re, -im)
+
+
+def _asin_slope(x: Any) -> Any:
+    if not jnp.iscomplexobj(x):
+        return lax.rsqrt(_one_minus_square(x))
+    above, below = _around_one(x.real, x.imag)
+    return 1 / (lax.sqrt(above) * lax.sqrt(below))
+
+
+def _asinh_slope(x: Any) -> Any:
+    if jnp.iscomplexobj(x):
+        return _asin_slope(lax.complex(-x.imag, x.real))
+    x, one, scale = rescaled(x, jnp.ones_like(x))
+    return lax.rsqrt(x * x + one * one) / scale
+
+
+def _acosh_slope(x: Any) -> Any:
+    if not jnp.iscomplexobj(x):
+        return lax.rsqrt(x - 1) * lax.rsqrt(x + 1)
+    return 1 / (lax.sqrt(lax.complex(x.real - 1, x.imag)) * lax.sqrt(lax.complex(x.real + 1, x.imag)))
+
+
+def _atanh_slope(x: Any) -> Any:
+    return (1 / (1 - x)) * (1 / (1 + x)) if jnp.iscomplexobj(x) else 1 / _one_minus_square(x)
+
+
+def _angle_slope(along: Any, across: Any) -> Any:
+    """``along / (along**2 + across**2)``."""
+    along, across, scale = rescaled(along, across)
+    return along / ((along * along + across * across) * scale)
+
+
+def _atan_slope(x: Any) -> Any:
+    return _atanh_slope(1j * x) if jnp.iscomplexobj(x) else 1 / (1 + x * x)
+
+
+def _angle(name: str, *slopes: Callable[..., Any]) -> None:
+    """An inverse circular function, in radians and in half turns."""
+
+    def partial(slope: Callable[..., Any], unit: float) -> Partial:
+        return lambda t, y, *xs: t * (slope(*xs) if unit == 1 else slope(*xs) / unit)
+
+    for suffix, unit in (("", 1), ("pi", math.pi)):
+        elementwise(name + suffix, *(partial(slope, unit) for slope in slopes))
+
+
+_angle("asin", _asin_slope)
+_angle("acos", lambda x: -_asin_slope(x))
+_angle("atan", _atan_slope)
+_angle("atan2", lambda y, x: _angle_slope(x, y), lambda y, x: -_angle_slope(y, x))
+elementwise("asinh", lambda t, y, x: t * _asinh_slope(x))
+elementwise("acosh", lambda t, y, x: t * _acosh_slope(x))
+elementwise("atanh", lambda t, y, x: t * _atanh_slope(x))

@@ -1,0 +1,77 @@
+"""Building blocks for slopes whose own derivatives need care."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .. import _compat
+from ..config import Config
+from ..engine.context import Context
+from ..engine.forward import derive_pushforward
+from ..program.stage import stage
+from .define import total
+
+Function = Callable[..., Any]
+
+
+@jax.custom_jvp
+def zero_with_no_slope(x: Any, at: Any) -> Any:
+    """Zero, whose derivative by ``x`` is NaN where ``at`` is true.
+
+    A slope that is 0 only by convention, as at the tip of a cone, is this and not a constant: a second derivative
+    taken through a constant would be finite and wrong.
+    """
+    return jnp.zeros_like(x)
+
+
+@zero_with_no_slope.defjvp
+def _no_slope(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    x, at = primals
+    return zero_with_no_slope(x, at), tangents[0] * jnp.where(at, jnp.nan, 0).astype(x.dtype)
+
+
+def slope_of(function: Function, index: int) -> Function:
+    """The derivative by one argument of an elementwise ``function``, whose arguments all have the result's shape."""
+
+    def slope(*args: Any) -> Any:
+        program, _ = stage(function, *map(jax.typeof, args))
+        active = [position == index for position in range(len(args))]
+        pushforward = derive_pushforward(program, active, [True], Context(Config(fast_rules=False)))
+        (y,), (dy,) = pushforward.run(args, [jnp.ones_like(args[index]) if flag else None for flag in active])
+        return jnp.zeros_like(y) if dy is None else dy
+
+    return slope
+
+
+def by_forward_passes(function: Function) -> Function:
+    """An elementwise ``function`` whose derivatives, in either mode and of any order, are found in forward mode.
+
+    So a loop inside it is never reversed, and nothing of it is saved but the slope.
+    """
+    wrapped = jax.custom_jvp(jax.jit(function))
+
+    @functools.cache
+    def slope(index: int) -> Function:
+        return by_forward_passes(slope_of(function, index))
+
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        given = ((index, t) for index, t in enumerate(tangents) if not isinstance(t, _compat.SymbolicZero))
+        return wrapped(*primals), total([t * slope(index)(*primals) for index, t in given])
+
+    wrapped.defjvp(rule, symbolic_zeros=True)
+    return wrapped
+
+
+def in_full_precision(function: Function) -> Function:
+    """``function`` on arguments broadcast together, and in float32 if they are narrower."""
+
+    @functools.wraps(function)
+    def widened(*args: Any) -> Any:
+        dtype = args[0].dtype
+        wide = jnp.float32 if dtype.itemsize < 4 else dtype
+        return function(*_compat.match_varying_axes(*jnp.broadcast_arrays(*(x.astype(wide) for x in args)))).astype(dtype)
+
+    return widened
