@@ -1,5 +1,6 @@
 """Every private JAX import, and every difference between the JAX versions that we support."""
 
+import contextlib
 import inspect
 import os
 from collections.abc import Callable, Sequence
@@ -15,13 +16,15 @@ if jax.__version_info__ < OLDEST_JAX:
     )
 
 # ruff: noqa: E402
-from jax._src import ad_util, core, dtypes, sharding_impls, source_info_util, traceback_util
+from jax._src import ad_checkpoint, ad_util, api, core, dtypes, hijax, sharding_impls, source_info_util, traceback_util
 from jax._src import config as jax_config
 from jax._src import linear_util as lu
+from jax._src import mesh as mesh_lib
+from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax import lax as lax_internal
 from jax._src.state import discharge
-from jax._src.state.types import AbstractRef, RefEffect
+from jax._src.state.types import AbstractRef, ReadEffect, RefEffect
 
 # Any, because these differ between versions in ways that a type checker would trip on.
 Aval = Any
@@ -201,9 +204,87 @@ def uses_refs(jaxpr: Jaxpr) -> bool:
     return any(isinstance(effect, (RefEffect, core.InternalMutableArrayEffect)) for effect in jaxpr.effects)
 
 
-def discharge_refs(closed: Jaxpr) -> Jaxpr:
-    """A jaxpr that takes values for references, and returns their final values after its own results."""
-    return discharge.discharge_state(closed, lower=False)  # lowering would strip custom rules
+def writes_refs(jaxpr: Jaxpr) -> bool:
+    return any(isinstance(effect, RefEffect) and not isinstance(effect, ReadEffect) for effect in jaxpr.effects)
+
+
+# What `get`, `swap` and `addupdate` do to a reference, done to an array.
+get_in_array = discharge._get_discharge
+swap_in_array = discharge._swap_discharge
+add_in_array = discharge._addupdate_discharge
+
+
+def inner_jaxprs(eqn: Eqn) -> list[Jaxpr]:
+    groups = (value if isinstance(value, tuple) else (value,) for value in eqn.params.values())
+    return [value for group in groups for value in group if is_jaxpr(value)]
+
+
+def shard_map_like(params: Any, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    """``function`` mapped over the same mesh axes as a ``shard_map`` equation with these parameters."""
+    options = {"mesh": params["mesh"], "axis_names": params["newly_manual_axes"], "check_vma": params["check_vma"]}
+    return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, **options)
+
+
+# ---- hi-primitives: ops that are Python objects, and bring their own rules
+
+
+def jax_hi_primitive(params: Any) -> str | None:
+    """The class name of a ``call_hi_primitive``'s object, if that is one of JAX's own."""
+    kind = type(params["_prim"])
+    return kind.__name__ if kind.__module__.startswith("jax._src.") else None
+
+
+def expand_hi_primitive(prim: Any, *args: Any) -> list[Any]:
+    return prim.out_tree.flatten_up_to(prim.expand(*prim.in_tree.unflatten(args)))
+
+
+def classic_form(eqn: Eqn) -> Jaxpr | None:
+    """A jaxpr of ordinary primitives for a hi-primitive that is only a new spelling of them, otherwise ``None``."""
+    kind = jax_hi_primitive(eqn.params) if eqn.primitive.name == "call_hi_primitive" else None
+    prim = eqn.params.get("_prim")
+    if kind == "RematTraced":
+        prevent_cse = getattr(prim, "prevent_cse", True)
+        options = {"policy": prim.policy, "prevent_cse": prevent_cse, "differentiated": False}
+        function = lambda *args: ad_checkpoint.remat_p.bind(*args, jaxpr=open_jaxpr(prim.jaxpr), **options)
+    elif kind in ("CheckpointName", "CheckpointNameFwd"):
+        function = lambda *args: [ad_checkpoint.name_p.bind(*args, name=prim.name)]
+    elif kind in ("Einsum", "OptRemat", "Scan3"):
+        function = lambda *args: expand_hi_primitive(prim, *args)
+    else:
+        return None
+    with eqn.ctx.manager:
+        jaxpr, consts = trace_to_jaxpr(function, [variable.aval for variable in eqn.invars])
+    return jaxpr.with_consts(consts) if hasattr(jaxpr, "with_consts") else _ClosedJaxpr(jaxpr, consts)
+
+
+def has_own_method(prim: Any, *names: str) -> bool:
+    """Whether a hi-primitive's class defines one of these rules, rather than lacking it or having JAX derive it."""
+    for name in names:
+        method = getattr(type(prim), name, None)
+        owner, _, function = getattr(method, "__qualname__", "").rpartition(".")
+        is_stock = getattr(method, "__module__", "") == hijax.__name__ and owner in ("", "HiPrim", "VJPHiPrimitive")
+        if function and not is_stock:
+            return True
+    return False
+
+
+def hi_flags(prim: Any, flags: Sequence[bool]) -> Any:
+    """A flag for each flat argument of a hi-primitive, in the structure that its rules expect."""
+    mirror = getattr(api, "mirror_tree_map", None)
+    return mirror(lambda flag: flag, prim.in_tree, flags) if mirror else prim.in_tree.unflatten(flags)
+
+
+def has_foreign_tangent(aval: Aval) -> bool:
+    """Whether values of this type have derivatives although they are not floating-point arrays."""
+    if aval.is_high:
+        return True
+    is_extended = hasattr(aval, "dtype") and dtypes.issubdtype(aval.dtype, dtypes.extended)
+    return is_extended and aval.to_tangent_aval().dtype != dtypes.float0
+
+
+# Where a hi-primitive's backward rules add the cotangent of an argument, or drop one that is not wanted.
+Accumulator = ad.ValAccum
+NullAccumulator = ad.NullAccum
 
 
 # ---- source lines
@@ -240,3 +321,95 @@ match_varying_axes = core.auto_insert_reshard
 
 # How much longer XLA's CPU convolution takes than its matrix product with as many multiplications.
 CPU_CONVOLUTION_SLOWDOWN = 1.5 if jax.__version_info__ < (0, 11) else 1.0
+
+
+# ---- what a primitive of our own needs
+
+unmapped_aval = core.unmapped_aval
+TraceTag = core.TraceTag
+
+
+def close_over_constants(jaxpr: Jaxpr, consts: Sequence[Any]) -> tuple[Jaxpr, list[Any]]:
+    """A freshly traced jaxpr that keeps its concrete constants and takes the traced ones first; and those."""
+    variables = binders(jaxpr)
+    fixed = [(var, const) for var, const in zip(variables, consts) if not isinstance(const, Tracer)]
+    traced = [(var, const) for var, const in zip(variables, consts) if isinstance(const, Tracer)]
+    inputs = [*(var for var, _ in traced), *variables[len(consts) :]]
+    reordered = open_jaxpr(jaxpr).replace(constvars=[var for var, _ in fixed], invars=inputs)
+    return _ClosedJaxpr(reordered, [const for _, const in fixed]), [const for _, const in traced]
+
+
+def batch_jaxpr(jaxpr: Jaxpr, axis: Any, dims: Sequence[int | None]) -> tuple[Jaxpr, Sequence[int | None]]:
+    return batching.batch_jaxpr2(jaxpr, axis, tuple(dims))
+
+
+def under_vmap(function: Callable[..., Any], axis: Any, tag: Any, args: Sequence[Any], dims: Sequence[Any]) -> Any:
+    """Call ``function`` on one example of ``args``. Calls with the same ``tag`` may share mapped values."""
+    trace = batching.BatchTrace(current_trace(), tag, axis)
+    examples = [x if x is None or dim is None else batching.BatchTracer(trace, x, dim) for x, dim in zip(args, dims)]
+    with (
+        core.set_current_trace(trace),
+        core.extend_axis_env_nd([(axis.name, axis.size)]),
+        core.add_spmd_axis_names(axis.spmd_name),
+        core.add_explicit_mesh_axis_names(axis.explicit_mesh_axis),
+    ):
+        return function(*examples)
+
+
+def unmapped(value: Any, tag: Any) -> tuple[Any, int | None]:
+    """All the examples of a value from ``under_vmap``, and the axis that runs over them, if any."""
+    if isinstance(value, Tracer) and hasattr(value, "batch_dim") and value._trace.tag is tag:
+        return value.val, value.batch_dim  # type: ignore[attr-defined]
+    return value, None
+
+
+def move_batch_axis(value: Any, axis: Any, source: int | None, destination: int) -> Any:
+    return batching.matchaxis(axis, source, destination, value)
+
+
+current_source = source_info_util.current
+
+
+def outside_any_trace() -> Any:
+    """A context in which operations run at once, even under ``jit``, ``vmap`` or ``shard_map``."""
+    stack = contextlib.ExitStack()
+    stack.enter_context(core.eval_context())
+    if mesh_lib.get_abstract_mesh().manual_axes:
+        stack.enter_context(mesh_lib.use_abstract_mesh(mesh_lib.empty_abstract_mesh))
+    return stack
+
+
+def cached_weakly(cls: Any) -> Any:
+    """Keep JAX's caches from holding on to a primitive's parameters of this class."""
+    core.weakref_cache_key_types.add(cls)
+    return cls
+
+
+# ---- branches and loops
+
+# Before this version, XLA's CPU back end removes optimisation barriers before it fuses and places copies.
+BARRIERS_REACH_CPU_FUSION = jax.__version_info__ >= (0, 12)
+
+
+def switch(index: Any, branches: Sequence[Callable[[], Any]], platforms: Any) -> Any:
+    """``lax.switch`` for an index that is in range. ``platforms`` is a ``cond``'s ``branches_platforms``."""
+    from jax._src.lax.control_flow import conditionals
+
+    return conditionals._switch_internal(index, branches, (), branches_platforms=platforms)
+
+
+def with_equations(jaxpr: Jaxpr, eqns: Sequence[Eqn], effects: Any) -> Jaxpr:
+    """A jaxpr of the same kind and signature, made of other equations."""
+    inner = open_jaxpr(jaxpr)
+    replaced = inner.replace(eqns=list(eqns), effects=effects)
+    return replaced if inner is jaxpr else core.ClosedJaxpr(replaced, jaxpr.consts)
+
+
+def stacked_aval(aval: Aval, length: Any) -> Aval:
+    """The type of ``length`` values of type ``aval``, along a new leading axis."""
+    return core.unmapped_leading_aval(length, aval)
+
+
+def layer_aval(aval: Aval) -> Aval:
+    """The type of one entry along the leading axis."""
+    return core.mapped_leading_aval(aval.shape[0], aval)
