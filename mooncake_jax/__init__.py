@@ -13,7 +13,10 @@ from .api.caches import (
     prepare_jacobian_cache,
     prepare_pullback_cache,
 )
+from .api.differentiable import differentiable
 from .api.jacobians import hessian, jacfwd, jacrev
+from .api.primitive import primitive
+from .api.rules import Signature, from_jax, frule, overlay, rrule, staged_frule, staged_rrule, zero_derivative
 from .api.transforms import grad, jvp, linearize, value_and_grad, vjp
 from .config import Config
 from .engine.registry import RuleSet
@@ -29,6 +32,10 @@ __all__ = [
     "NonFiniteError",
     "RuleError",
     "RuleSet",
+    "Signature",
+    "differentiable",
+    "from_jax",
+    "frule",
     "grad",
     "hessian",
     "jacfwd",
@@ -36,13 +43,19 @@ __all__ = [
     "jvp",
     "linearize",
     "nn",
+    "overlay",
     "prepare_derivative_cache",
     "prepare_gradient_cache",
     "prepare_hessian_cache",
     "prepare_hvp_cache",
     "prepare_jacobian_cache",
     "prepare_pullback_cache",
+    "primitive",
+    "rrule",
+    "staged_frule",
+    "staged_rrule",
     "testing",
     "value_and_grad",
     "vjp",
+    "zero_derivative",
 ]

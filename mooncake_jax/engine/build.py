@@ -83,7 +83,8 @@ def _signature_key(mode: Mode, site: Site) -> Hashable | None:
 
 def _outlives_this_trace(built: Built, op: Op) -> bool:
     """A user's rule may read globals that change, and any Python callable may close over a tracer."""
-    if built.rule.defined_at or any(isinstance(value, _compat.WrappedFun) for value in op.params.values()):
+    is_transient = lambda value: isinstance(value, _compat.WrappedFun) or getattr(value, "transient", None) is True
+    if built.rule.defined_at or any(map(is_transient, op.params.values())):
         return False
     derivative = built.derivative
     programs = [derivative.forward, derivative.reverse] if isinstance(derivative, Adjoint) else [derivative.program]
@@ -155,8 +156,8 @@ def _from_other_mode(mode: Mode, rule: Rule, site: Site, outer: Context) -> Call
         return conversions.forward_from_reverse(_trace(other, densified, rule, mirror), site)
     except MissingRuleError as error:
         raise MissingRuleError(
-            f"{site.op.name}{site.where} has a rule for {other} mode only, and {mode} mode cannot be derived from "
-            f"it. A rule made of callbacks needs both mj.rrule and mj.frule. The cause: {error}"
+            f"{registry.label(site.op)}{site.where} has a rule for {other} mode only, and {mode} mode cannot be "
+            f"derived from it. A rule made of callbacks needs both mj.rrule and mj.frule. The cause: {error}"
         ) from None
 
 

@@ -22,6 +22,7 @@ class Context:
     eager: bool = False  # the result will be replayed op by op
     linear: bool = False  # the program is linear in its active inputs, and is being transposed
     enclosing: tuple[tuple[Op, registry.Rule], ...] = ()  # the rules being built, outermost first
+    suspended: frozenset[registry.Rule] = frozenset()  # overlays whose own bodies are being differentiated
     built: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # shared by one whole derivative
 
     def replace(self, **changes: Any) -> Context:
@@ -35,7 +36,7 @@ class Context:
     @functools.cached_property
     def key(self) -> Hashable:
         """Everything here that can change what is built."""
-        return self.config, self.platform, self.eager, self.linear, registry.generation()
+        return self.config, self.platform, self.eager, self.linear, self.suspended, registry.generation()
 
     def locate(self, op: Op) -> str:
         """`` at file:line (function)`` for the user's code nearest to ``op``, or nothing."""

@@ -12,13 +12,13 @@ from ..program.ir import Op, Program, Var, dependents, splice
 from ..program.stage import stage
 from .cotangents import Cotangent, Masked, Pending, masked, unmask, vary_like
 from .derivatives import Adjoint, Pushforward
-from .registry import Rule
+from .registry import Rule, label
 from .site import Site
 
 
 def trace_reverse_rule(function: Callable[..., Any], rule: Rule, site: Site) -> Adjoint:
     """The forward pass is what ``function`` does, and the reverse pass is what its pullback does."""
-    check = _Checker(rule, site)
+    check = Checker(rule, site)
     traced = []
 
     def forward(*args: Any) -> tuple[list[Any], list[Any]]:
@@ -44,7 +44,7 @@ def trace_reverse_rule(function: Callable[..., Any], rule: Rule, site: Site) -> 
 
 
 def trace_forward_rule(function: Callable[..., Any], rule: Rule, site: Site) -> Pushforward:
-    check = _Checker(rule, site)
+    check = Checker(rule, site)
     active: list[bool] = []
 
     def push(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
@@ -70,12 +70,12 @@ def not_linear(site: Site) -> RuleError:
     owner = f"The rule {outer[-1].name}, defined at {outer[-1].defined_at}," if outer else "A custom rule"
     return RuleError(
         f"{owner} must be linear in its tangent or cotangent for the other mode to be derived from it, but "
-        f"{site.op.name}{site.where} is applied to it nonlinearly, or branches or indexes on it. "
+        f"{label(site.op)}{site.where} is applied to it nonlinearly, or branches or indexes on it. "
         "Make the rule linear, or give a rule for each mode with mj.rrule and mj.frule."
     )
 
 
-class _Checker:
+class Checker:
     """Checks a rule's results for count, shape and dtype, and drops those that nobody asked for."""
 
     def __init__(self, rule: Rule, site: Site) -> None:
@@ -83,21 +83,21 @@ class _Checker:
 
     def error(self, problem: str) -> RuleError:
         defined = f", defined at {self.rule.defined_at}," if self.rule.defined_at else ""
-        return RuleError(f"The rule {self.rule.name}{defined} for {self.site.op.name}{self.site.where} {problem}.")
+        return RuleError(f"The rule {self.rule.name}{defined} for {label(self.site.op)}{self.site.where} {problem}.")
 
     def pair(self, returned: Any, expected: str) -> Sequence[Any]:
         if not isinstance(returned, (tuple, list)) or len(returned) != 2:
-            raise self.error(f"must return {expected}, but returned {_describe(returned)}")
+            raise self.error(f"must return {expected}, but returned {describe(returned)}")
         return returned
 
     def outputs(self, result: Any) -> list[Any]:
         results = self._each_output(result, "result")
-        return [self._array(x, aval, f"result {i}") for i, (x, aval) in enumerate(zip(results, self.site.out_avals))]
+        return [self.array(x, aval, f"result {i}") for i, (x, aval) in enumerate(zip(results, self.site.out_avals))]
 
     def tangents(self, tangent: Any) -> list[Any]:
         each = zip(self._each_output(tangent, "tangent"), self.site.out_avals, self.site.wanted)
         return [
-            self._array(t, aval.to_tangent_aval(), f"tangent {i}") if wanted and t is not None else None
+            self.array(t, aval.to_tangent_aval(), f"tangent {i}") if wanted and t is not None else None
             for i, (t, aval, wanted) in enumerate(each)
         ]
 
@@ -113,21 +113,21 @@ class _Checker:
 
     def _sequence(self, returned: Any, count: int, noun: str) -> Sequence[Any]:
         if not isinstance(returned, (tuple, list)) or len(returned) != count:
-            raise self.error(f"must return a tuple of {count} {noun}(s), but returned {_describe(returned)}")
+            raise self.error(f"must return a tuple of {count} {noun}(s), but returned {describe(returned)}")
         return returned
 
     def _cotangent(self, cotangent: Cotangent, aval: Aval, what: str) -> Cotangent:
         if isinstance(cotangent, Pending):
             return Pending(self._cotangent(cotangent.base, aval, what), cotangent.updates)
         if isinstance(cotangent, Masked):
-            return masked(self._array(cotangent.value, aval, what), cotangent.live)
-        return None if cotangent is None else self._array(cotangent, aval, what)
+            return masked(self.array(cotangent.value, aval, what), cotangent.live)
+        return None if cotangent is None else self.array(cotangent, aval, what)
 
-    def _array(self, value: Any, aval: Aval, what: str) -> Any:
+    def array(self, value: Any, aval: Aval, what: str) -> Any:
         try:
             got = jax.typeof(value)
         except TypeError:
-            raise self.error(f"must give {aval.str_short()} for {what}, but gave {_describe(value)}") from None
+            raise self.error(f"must give {aval.str_short()} for {what}, but gave {describe(value)}") from None
         if got == aval or not hasattr(aval, "shape"):
             return value
         if got.shape == aval.shape and got.weak_type and got.dtype.kind == aval.dtype.kind:
@@ -139,7 +139,7 @@ class _Checker:
         return vary_like(value, aval)
 
 
-def _describe(value: Any) -> str:
+def describe(value: Any) -> str:
     if isinstance(value, (tuple, list)):
         return f"a {type(value).__name__} of {len(value)}"
     return jax.typeof(value).str_short() if isinstance(value, jax.Array) else repr(value)

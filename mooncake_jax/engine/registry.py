@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -55,7 +56,15 @@ class RuleSet:
         self._rules: dict[Any, list[Rule]] = {}
 
     def __repr__(self) -> str:
-        return f"RuleSet({', '.join(str(getattr(target, '__name__', target)) for target in self._rules)})"
+        return f"<RuleSet at {id(self):#x}>"
+
+
+class Target:
+    """Something other than a name that has rules. It keeps them itself, so that they are freed with it."""
+
+    def __init__(self) -> None:
+        self.rules: weakref.WeakKeyDictionary[RuleSet, list[Rule]] = weakref.WeakKeyDictionary()
+        self.used = False  # whether a trace may hold it
 
 
 BUILT_IN = RuleSet()
@@ -77,8 +86,13 @@ def generation() -> int:
 
 def register(target: Any, rule: Rule, rules: RuleSet = GLOBAL) -> None:
     """Add a rule for a primitive, its name, or a target carried in ``TARGET_PARAM``."""
-    key = target.name if isinstance(target, _compat.Primitive) else target
-    rules._rules[key] = [rule, *rules._rules.get(key, ())]
+    if isinstance(target, Target):
+        target.rules[rules] = [rule, *target.rules.get(rules, ())]
+        if not target.used:
+            return
+    else:
+        key = target.name if isinstance(target, _compat.Primitive) else target
+        rules._rules[key] = [rule, *rules._rules.get(key, ())]
     _Generation.number += 1
     if _Generation.used:
         _Generation.used = False
@@ -109,11 +123,15 @@ def pattern(*names: str, fast: bool = True) -> Callable[[F], F]:
 
 
 def _tiers(op: Op, config: Config) -> Iterator[Sequence[Rule]]:
-    targets = (op.params[TARGET_PARAM], op.name) if TARGET_PARAM in op.params else (op.name,)
-    for target in targets:
-        for rules in (config.rules, GLOBAL, BUILT_IN):
-            if rules is not None and (found := rules._rules.get(target)):
-                yield found
+    sets = [rules for rules in (config.rules, GLOBAL, BUILT_IN) if rules is not None]
+    if TARGET_PARAM in op.params:
+        yield from filter(None, map(op.params[TARGET_PARAM].rules.get, sets))
+    yield from filter(None, (rules._rules.get(op.name) for rules in sets))
+
+
+def label(op: Op) -> str:
+    """What to call ``op`` in a message."""
+    return op.params[TARGET_PARAM].__name__ if TARGET_PARAM in op.params else op.name
 
 
 def newest_rule(op: Op, config: Config) -> Rule | None:

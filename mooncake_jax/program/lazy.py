@@ -46,7 +46,7 @@ class LazyTrace(_compat.JaxprTrace):
         self.pending_args = list(reversed(args))
         self.known: dict[Any, Any] = {}
         self.finished = False
-        self.eager = _is_eager(self.parent_trace)
+        self.eager = is_eager(self.parent_trace)
 
     def new_arg(self, aval: Any, source_info: Any) -> Any:
         tracer = self._adopt(super().new_arg(aval, source_info))
@@ -120,7 +120,7 @@ def revive(value: Any) -> Any:
     return value
 
 
-def _is_eager(trace: Any) -> bool:
+def is_eager(trace: Any) -> bool:
     while trace is not None:
         if isinstance(trace, _compat.JaxprTrace):
             return isinstance(trace, LazyTrace) and trace.eager

@@ -1,0 +1,116 @@
+"""``mj.differentiable``: a function whose derivative this engine supplies, whoever asks for it."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+
+from .. import _compat
+from ..config import Config, resolve
+from ..program.lazy import LazyTrace
+from . import arguments, under_jax  # noqa: F401  (gives the call its derivatives under JAX)
+from .call import Call, call_p
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def differentiable(f: Callable[P, R], config: Config | None = None) -> Callable[P, R]:
+    """``f``, with its derivative supplied by this engine even under ``jax.grad`` or ``jax.jvp``.
+
+    So a library that calls JAX's transforms itself, as optax, NumPyro and BlackJAX do, runs these rules unchanged.
+    ``f`` may take and return anything, and close over traced values. With no ``config`` it takes that of an
+    enclosing transform of this package, if there is one.
+    """
+    arguments.require_callable(f)
+    resolve(config)
+    call = Call(arguments.name_of(f), config=config)
+
+    @_compat.api_boundary
+    def function(*args: P.args, **kwargs: P.kwargs) -> R:
+        if _compat.is_top_level():
+            return f(*args, **kwargs)
+        if (nnx := sys.modules.get("flax.nnx")) is not None:
+            return _with_nnx_state(nnx, call, f, args, kwargs)
+        return _as_one_call(call, lambda: f(*args, **kwargs))
+
+    return functools.update_wrapper(function, f, updated=())
+
+
+class _CapturingTrace(LazyTrace):
+    """Records every op on a traced value, as any of them may be what an enclosing transform differentiates."""
+
+    __slots__ = ()
+
+    def _belongs_outside(self, primitive: Any, args: Sequence[Any], params: Any) -> bool:
+        is_concrete = not any(isinstance(arg, _compat.Tracer) for arg in args)
+        return is_concrete and super()._belongs_outside(primitive, args, params)
+
+    def stage_value(self, value: Any) -> Any:
+        return value if isinstance(value, _compat.Tracer) else super().stage_value(value)
+
+
+def _as_one_call(call: Call, thunk: Callable[[], Any]) -> Any:
+    """The result of ``thunk``, computed by one op whose operands are the traced values that it reaches."""
+    trace = _compat.start_trace(_CapturingTrace, call.name)
+    trace.know([])
+    flattened = []
+
+    def computed() -> list[Any]:
+        flattened.extend(jax.tree.flatten(thunk()))
+        return list(filter(trace._owns, flattened[0]))
+
+    jaxpr, consts = _compat.run_trace(trace, computed, [])
+    trace.finished = True
+    results = iter(_bind(call, jaxpr, consts))
+    leaves, tree = flattened
+    return tree.unflatten([next(results) if trace._owns(leaf) else leaf for leaf in leaves])
+
+
+def _bind(call: Call, jaxpr: _compat.Jaxpr, consts: Sequence[Any]) -> Sequence[Any]:
+    """Bind the call. A reference from outside is read before it, and written after it."""
+    count, is_ref = len(jaxpr.outvars), [_compat.is_ref(jax.typeof(const)) for const in consts]
+    values, written = [const[...] if flag else const for const, flag in zip(consts, is_ref)], []
+    if _compat.uses_refs(jaxpr):
+        pure = _compat.discharge_refs(_compat.close_jaxpr(jaxpr))
+        before = [
+            (const, var) for const, var, flag in zip(consts, _compat.binders(pure)[len(pure.consts) :], is_ref) if flag
+        ]
+        after = _compat.open_jaxpr(pure).outvars[count:]
+        written = [ref if last is not first else None for (ref, first), last in zip(before, after, strict=True)]
+        jaxpr, values = pure, [*pure.consts, *values]
+    jaxpr, operands = _compat.close_over_constants(jaxpr, values)
+    results = call_p.bind(*operands, jaxpr=jaxpr, call=call)
+    for ref, value in zip(written, results[count:]):
+        if ref is not None:
+            ref[...] = value
+    return results[:count]
+
+
+def _with_nnx_state(nnx: Any, call: Call, f: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Flax's objects may not be changed from inside another trace, so ``f`` gets copies, whose changes are passed on."""
+    is_object = lambda node: isinstance(node, (nnx.Module, nnx.Rngs, nnx.Variable, nnx.Pytree))
+    leaves, tree = jax.tree.flatten((f, args, kwargs), is_leaf=is_object)
+    objects = list(filter(is_object, leaves))
+    if not objects:
+        return _as_one_call(call, lambda: f(*args, **kwargs))
+    graph, state = nnx.split(objects)
+    before = {path: jax.tree.leaves(value) for path, value in nnx.to_flat_state(state)}
+
+    def is_unchanged(path: Any, value: Any) -> bool:
+        return path in before and [*map(id, jax.tree.leaves(value))] == [*map(id, before[path])]
+
+    def on_copies() -> tuple[Any, Any]:
+        copies = nnx.merge(graph, state, copy=True)
+        remaining = iter(copies)
+        function, given, named = tree.unflatten([next(remaining) if is_object(leaf) else leaf for leaf in leaves])
+        result = function(*given, **named)
+        return result, nnx.from_flat_state(
+            [pair for pair in nnx.to_flat_state(nnx.state(copies)) if not is_unchanged(*pair)]
+        )
+
+    result, changes = _as_one_call(call, on_copies)
+    nnx.update(objects, changes)
+    return result

@@ -1,0 +1,260 @@
+"""How JAX's own derivatives of a call are supplied by this engine.
+
+JAX asks for a JVP without saying whether it will evaluate or transpose it. So the JVP runs our forward pass, and
+leaves the tangents to a second, linear primitive: evaluated, that is our pushforward, and transposed, our pullback.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import ad, batching, mlir
+
+from .. import _compat
+from .._compat import Aval
+from ..config import Config
+from ..engine.activity import active_variables
+from ..engine.context import Context
+from ..engine.cotangents import dense_form, is_differentiable, zero_tangent, zeros
+from ..engine.derivatives import Adjoint
+from ..engine.forward import derive_pushforward
+from ..engine.registry import BUILT_IN, TARGET_PARAM, Rule, register
+from ..engine.reverse import derive_adjoint
+from ..engine.site import Site
+from ..errors import MooncakeError
+from ..program.ir import Atom, Const, Op, Program, prune, rename
+from ..program.lazy import is_eager
+from ..program.read import read
+from ..program.stage import stage
+from .batching import Batching, ignores_axis
+from .call import bind_program, call_p
+from .traced import platform_of
+
+linear_p = _compat.Primitive("mooncake_linear")
+linear_p.multiple_results = True
+
+
+@_compat.cached_weakly
+@dataclasses.dataclass(frozen=True, eq=False)
+class Linear:
+    """A linear map whose first ``known`` operands are coefficients, and whose others are its arguments."""
+
+    name: str
+    known: int
+    out_avals: Sequence[Aval]
+    effects: frozenset[Any]  # the named axes that it uses
+    push: Callable[..., Sequence[Any]]  # operands -> results
+    pull: Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]  # coefficients, cotangents or None -> cotangents
+    config: Config | None
+    transient = True
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class _Derivative:
+    """Both modes of a program, for some active inputs. The forward sweep is made only if it is asked for."""
+
+    def __init__(self, name: str, program: Program, active: Sequence[bool], context: Context, whole: bool) -> None:
+        self.name, self.program, self.active, self.context = name, program, active, context
+        self.whole = whole  # whether higher derivatives are ours too, rather than JAX's of what the rules emit
+        reached = active_variables(program, active, context)
+        self.wanted = [atom in reached for atom in program.outputs]
+        self.out_avals = _chosen(program.out_avals, self.wanted)
+
+    def run(self, program: Program, *args: Any) -> Sequence[Any]:
+        return bind_program(self.name, program, args, self.context.config) if self.whole else program.run(*args)
+
+    @functools.cached_property
+    def adjoint(self) -> Adjoint:
+        forms = [dense_form(aval) if flag else None for aval, flag in zip(self.program.out_avals, self.wanted)]
+        return derive_adjoint(self.program, self.active, forms, self.context, dense=True)
+
+    def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        """The outputs, and the tangents of the wanted ones from those of the active inputs."""
+        if self.context.eager and not any(isinstance(tangent, _compat.Tracer) for tangent in tangents):
+            pushforward = derive_pushforward(self.program, self.active, self.wanted, self.context)
+            outputs, pushed = pushforward.split(self.run(pushforward.program, *primals, *tangents))
+            return outputs, self._filled(pushed)
+        try:
+            run = functools.partial(self.run, self.adjoint.forward)
+        except MooncakeError:  # raised again if the pullback turns out to be what JAX wants
+            outputs, saved = self.run(self.program, *primals), []
+        else:
+            outputs, residuals = self.adjoint.run_forward(*primals, run=run)
+            saved = residuals[len(self.adjoint.kept) :]
+        effects = frozenset(e for op in self.program.ops for e in op.eqn.effects if not _compat.has_effects([e]))
+        avals = [aval.to_tangent_aval() for aval in self.out_avals]
+        config = self.context.config if self.whole else None
+        linear = Linear(self.name, len(primals) + len(saved), avals, effects, self.push, self.pull, config)
+        return outputs, linear_p.bind(*primals, *saved, *tangents, linear=linear)
+
+    def _filled(self, pushed: Sequence[Any]) -> list[Any]:
+        return [zero_tangent(aval) if t is None else t for t, aval in zip(_chosen(pushed, self.wanted), self.out_avals)]
+
+    def _residuals(self, known: Sequence[Any]) -> list[Any]:
+        return [*(known[index] for index in self.adjoint.kept), *known[len(self.active) :]]
+
+    def push(self, *operands: Any) -> Sequence[Any]:
+        count = len(operands) - sum(self.active)
+        pushforward = derive_pushforward(self.program, self.active, self.wanted, self.context)
+        program = _without_effects(pushforward.program, pushforward.program.outputs[len(self.wanted) :])
+        if not program.has_effects:
+            pushed = iter(program.run(*operands[: len(self.active)], *operands[count:]))
+            return self._filled([next(pushed) if flag else None for flag in pushforward.active])
+        # The forward pass has had its effects already. The transpose of the pullback does not repeat them.
+        seeds = [None] * len(self.adjoint.seeds)
+        return _transposed(
+            self.adjoint.reverse, [*self._residuals(operands[:count]), *seeds], operands[count:], self.context
+        )
+
+    def pull(self, known: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Any]:
+        reverse = _without_seeds(self.adjoint, [cotangent is None for cotangent in cotangents], self.context)
+        seeds = [zeros(var.aval) if c is None else c for c, var in zip(cotangents, self.adjoint.seeds)]
+        return self.run(reverse, *self._residuals(known), *seeds)
+
+
+def _chosen(values: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
+    return [value for value, flag in zip(values, flags) if flag]
+
+
+def _without_effects(program: Program, outputs: Sequence[Atom]) -> Program:
+    return Program(program.inputs, prune(program.ops, outputs, keep_effects=False), outputs)
+
+
+def _transposed(program: Program, known: Sequence[Any], cotangents: Sequence[Any], context: Context) -> list[Any]:
+    """The cotangents of the inputs that are ``None`` in ``known``, in which ``program`` is linear."""
+    forms = [None if c is None else dense_form(aval) for c, aval in zip(cotangents, program.out_avals)]
+    adjoint = derive_adjoint(program, [x is None for x in known], forms, context.replace(linear=True), dense=True)
+    args = [zeros(aval) if x is None else x for x, aval in zip(known, program.in_avals)]
+    saved = _without_effects(adjoint.forward, adjoint.saved).run(*args)
+    return adjoint.reverse.run(*(args[index] for index in adjoint.kept), *saved, *jax.tree.leaves(list(cotangents)))
+
+
+def _without_seeds(adjoint: Adjoint, is_zero: Sequence[bool], context: Context) -> Program:
+    """The reverse pass without the terms that come from zero seeds alone.
+
+    An auxiliary output is known as such only now. Its slopes may be infinite, and would turn its zero into NaN.
+    """
+    program = adjoint.reverse
+    if not any(is_zero):
+        return program
+    residuals, linear = [False] * len(adjoint.residuals), context.replace(linear=True)
+    dead = active_variables(program, [*residuals, *is_zero], linear)
+    dead -= active_variables(program, [*residuals, *(not flag for flag in is_zero)], linear)
+    names: dict[Atom, Atom] = {}
+    ops: list[Op] = []
+    for op in program.ops:
+        live = [atom for atom in op.inputs if atom not in dead]
+        if op.name in ("add", "add_any") and len(live) == 1 and live[0].aval.shape == op.outputs[0].aval.shape:
+            names[op.outputs[0]] = names.get(live[0], live[0])
+        else:
+            ops.extend(rename([op], names))
+    outputs = [Const(a.aval, zeros(a.aval)) if a in dead else names.get(a, a) for a in program.outputs]
+    return Program(program.inputs, ops, outputs).pruned()
+
+
+def _context(config: Config | None, values: Sequence[Any]) -> Context:
+    eager = is_eager(_compat.current_trace())
+    return Context(config or Config(), platform_of(values) if eager else None, eager)
+
+
+def _as_program(primitive: Any, avals: Sequence[Aval], params: dict[str, Any], context: Context) -> Program:
+    if primitive is call_p and TARGET_PARAM not in params:
+        return read(params["jaxpr"], params["jaxpr"].consts, eager=context.eager)
+    return stage(lambda *args: primitive.bind(*args, **params), *avals)[0]
+
+
+def _jvp(primitive: Any, primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+    about = params["call"] if primitive is call_p else params["linear"]
+    avals = [jax.typeof(primal) for primal in primals]
+    active = [type(t) is not _compat.Zero and is_differentiable(aval) for t, aval in zip(tangents, avals)]
+    context = _context(about.config, primals)
+    program = _as_program(primitive, avals, params, context)
+    derivative = _Derivative(about.name, program, active, context, whole=TARGET_PARAM not in params)
+    if any(derivative.wanted):
+        outputs, pushed = derivative.jvp(primals, _chosen(tangents, active))
+    else:
+        outputs, pushed = primitive.bind(*primals, **params), []
+    each, found = zip(program.out_avals, derivative.wanted), iter(pushed)
+    return outputs, [next(found) if flag else _compat.Zero(aval.to_tangent_aval()) for aval, flag in each]
+
+
+def _nonzero(cotangents: Sequence[Any]) -> list[Any]:
+    return [None if type(cotangent) is _compat.Zero else cotangent for cotangent in cotangents]
+
+
+def _transpose_call(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
+    """For a linear function that is applied to a tangent, as in a ``custom_jvp`` rule or an iterative solver."""
+    known = [None if ad.is_undefined_primal(operand) else operand for operand in operands]
+    context = _context(params["call"].config, known)
+    program = _as_program(call_p, params["jaxpr"].in_avals, params, context)
+    pulled = iter(_transposed(program, known, _nonzero(cotangents), context))
+    return [next(pulled) if operand is None else None for operand in known]
+
+
+def _transpose_linear(cotangents: Sequence[Any], *operands: Any, linear: Linear) -> list[Any]:
+    given = _nonzero(cotangents)
+    if all(cotangent is None for cotangent in given):
+        return [None] * len(operands)
+    pulled = [*[None] * linear.known, *linear.pull(operands[: linear.known], given)]
+    return [cotangent if ad.is_undefined_primal(operand) else None for cotangent, operand in zip(pulled, operands)]
+
+
+def _as_rule(linear: Linear, evaluate: Callable[..., Any]) -> Callable[..., Any]:
+    def rule(*operands: Any) -> tuple[Any, Callable[[Any], list[Any]]]:
+        return evaluate(*operands), lambda given: [
+            *[None] * linear.known,
+            *linear.pull(operands[: linear.known], given),
+        ]
+
+    return rule
+
+
+def _batch_linear(axis: Any, args: Sequence[Any], dims: Sequence[Any], *, linear: Linear) -> Any:
+    if ignores_axis(axis, dims, linear.effects):
+        return linear_p.bind(*args, linear=linear), [None] * len(linear.out_avals)
+    mapped = Batching(axis, tuple(dims), (0,) * len(linear.out_avals))
+    unused = [None] * (len(args) - linear.known)
+
+    def pull(known: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Any]:
+        _, pullback = mapped.reverse_rule(_as_rule(linear, lambda *_: []))(*known, *unused)
+        return pullback(cotangents)[linear.known :]
+
+    batched = dataclasses.replace(
+        linear,
+        out_avals=[_compat.unmapped_aval(axis.size, 0, aval, axis.explicit_mesh_axis) for aval in linear.out_avals],
+        effects=frozenset(effect for effect in linear.effects if effect.name != axis.name),
+        push=mapped.function(linear.push),
+        pull=pull,
+    )
+    return linear_p.bind(*args, linear=batched), mapped.out_dims
+
+
+linear_p.def_impl(lambda *operands, linear: linear.push(*operands))
+linear_p.def_effectful_abstract_eval(lambda *avals, linear: (linear.out_avals, linear.effects))
+mlir.register_lowering(linear_p, mlir.lower_fun(linear_p.impl))
+batching.fancy_primitive_batchers[linear_p] = _batch_linear
+ad.primitive_jvps[call_p] = functools.partial(_jvp, call_p)
+ad.primitive_jvps[linear_p] = functools.partial(_jvp, linear_p)
+ad.primitive_transposes[call_p] = _transpose_call
+ad.primitive_transposes[linear_p] = _transpose_linear
+
+
+# ---- this engine's rules for the linear primitive, which it meets when it differentiates a ``jax.jvp``
+
+
+def _linear_reverse(site: Site) -> Callable[..., Any]:
+    linear = site.params["linear"]
+    if any(site.active[: linear.known]):
+        return site.adjoint(stage(linear.push, *site.avals)[0], site.active, site.cotangents or ()).as_rule()
+    return _as_rule(linear, site.bind)
+
+
+def _linear_forward(site: Site) -> Callable[..., Any]:
+    return site.pushforward(stage(site.params["linear"].push, *site.avals)[0], site.active, site.wanted).as_rule()
+
+
+register(linear_p, Rule("linearised", _linear_reverse, _linear_forward), BUILT_IN)
