@@ -228,9 +228,9 @@ def shard_map_like(params: Any, function: Callable[..., Any], in_specs: Any, out
 # ---- hi-primitives: ops that are Python objects, and bring their own rules
 
 
-def jax_hi_primitive(params: Any) -> str | None:
+def jax_hi_primitive(prim: Any) -> str | None:
     """The class name of a ``call_hi_primitive``'s object, if that is one of JAX's own."""
-    kind = type(params["_prim"])
+    kind = type(prim)
     return kind.__name__ if kind.__module__.startswith("jax._src.") else None
 
 
@@ -240,8 +240,10 @@ def expand_hi_primitive(prim: Any, *args: Any) -> list[Any]:
 
 def classic_form(eqn: Eqn) -> Jaxpr | None:
     """A jaxpr of ordinary primitives for a hi-primitive that is only a new spelling of them, otherwise ``None``."""
-    kind = jax_hi_primitive(eqn.params) if eqn.primitive.name == "call_hi_primitive" else None
-    prim = eqn.params.get("_prim")
+    if eqn.primitive.name != "call_hi_primitive":
+        return None
+    prim = eqn.params["_prim"]
+    kind = jax_hi_primitive(prim)
     if kind == "RematTraced":
         prevent_cse = getattr(prim, "prevent_cse", True)
         options = {"policy": prim.policy, "prevent_cse": prevent_cse, "differentiated": False}

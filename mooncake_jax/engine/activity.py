@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from .. import _compat
+from ..errors import MissingRuleError
 from ..program.ir import Atom, Op, Program
 from . import registry
 from .context import Context
@@ -37,6 +38,14 @@ def op_dependencies(op: Op, context: Context) -> Sequence[int]:
         found = dependencies(op.body, context)
     else:
         found = [(1 << len(op.inputs)) - 1] * len(op.outputs)
+    # Such a value would be taken for a constant, and the derivative through it for zero.
+    for atom in (*(var for var, inputs in zip(op.outputs, found) if inputs), *(op.inputs if op.eqn.effects else ())):
+        if not is_differentiable(atom.aval) and _compat.has_foreign_tangent(atom.aval):
+            raise MissingRuleError(
+                f"{op.name}{context.locate(op)} puts a value that is being differentiated into a "
+                f"{atom.aval.str_short()}, and derivatives pass only through floating-point arrays. Wrap the code "
+                "that uses that type in a jax.custom_vjp, or apply jax.lax.stop_gradient to the value."
+            )
     if context.linear:  # a comparison of a tangent must be followed, so that it can be refused
         return found
     return [inputs if is_differentiable(var.aval) else 0 for inputs, var in zip(found, op.outputs)]
@@ -51,10 +60,6 @@ def _spread(program: Program, reached: dict[Atom, int], context: Context) -> dic
         for var, inputs in zip(op.outputs, op_dependencies(op, context)):
             if total := union(operands, inputs):
                 reached[var] = total
-        if op.eqn.effects:  # what is written to a reference may be read back
-            for atom in op.inputs:
-                if _compat.is_ref(atom.aval):
-                    reached[atom] = union(operands, (1 << len(operands)) - 1)
     return reached
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from .. import _compat
 from .._compat import Eqn, Jaxpr
 from .ir import Atom, Const, Op, Program, Var, splice
+from .refs import without_refs
 
 # The primitives that only call a jaxpr, and the parameter that holds it.
 CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "call": "call_jaxpr", "eval_jaxpr": "jaxpr"}
@@ -27,7 +28,7 @@ def program_of(jaxpr: Jaxpr) -> Program:
     """The pruned program for a jaxpr in an op's parameters: the same object each time."""
     program = _programs.get(jaxpr)
     if program is None:
-        program = _programs[jaxpr] = read(jaxpr, _compat.attached_consts(jaxpr))
+        program = _programs[jaxpr] = read(*without_refs(jaxpr, _compat.attached_consts(jaxpr)))
     return program
 
 
@@ -65,6 +66,8 @@ def read(jaxpr: Jaxpr, consts: Sequence[Any], *, eager: bool = False, inline: bo
         results: Sequence[Atom]
         if is_inlined(eqn):
             results = _inline(ops, eqn, args)
+        elif (classic := _compat.classic_form(eqn)) is not None:
+            results = splice(ops, program_of(classic), args, eqn.source_info)
         else:
             ops.append(_read_op(eqn, args))
             results = ops[-1].outputs

@@ -7,10 +7,10 @@ import jax
 from jax.tree_util import PyTreeDef
 
 from .. import _compat
-from .._compat import Aval, Jaxpr
 from .ir import Program
 from .lazy import LazyTrace
 from .read import read
+from .refs import without_refs
 
 
 def stage(function: Callable[..., Any], *avals: Any, inline: bool = True) -> tuple[Program, PyTreeDef]:
@@ -36,25 +36,3 @@ def stage_user_function(function: Callable[..., Sequence[Any]], args: Sequence[A
     jaxpr, consts = _compat.run_trace(trace, function, [jax.typeof(arg) for arg in args])
     trace.finished = True
     return read(*without_refs(jaxpr, consts), eager=trace.eager), trace.eager
-
-
-def without_refs(jaxpr: Jaxpr, consts: Sequence[Any]) -> tuple[Jaxpr, Sequence[Any]]:
-    """Turn mutation into values. A reference from outside is read once, first, and written once, last."""
-    if not _compat.uses_refs(jaxpr):
-        return jaxpr, consts
-    pure = _compat.discharge_refs(_compat.close_jaxpr(jaxpr))
-    count = len(jaxpr.outvars)
-
-    def replay(*args: Any) -> list[Any]:
-        operands = [*consts, *args]
-        is_ref = [_compat.is_ref(jax.typeof(operand)) for operand in operands]
-        values = [operand[...] if ref else operand for operand, ref in zip(operands, is_ref)]
-        results = _compat.eval_jaxpr(_compat.open_jaxpr(pure), pure.consts, *values)
-        refs = [(operand, value) for operand, value, ref in zip(operands, values, is_ref) if ref]
-        for (ref, before), after in zip(refs, results[count:], strict=True):
-            if after is not before:
-                ref[...] = after
-        return results[:count]
-
-    avals: list[Aval] = [binder.aval for binder in _compat.binders(jaxpr)[len(consts) :]]
-    return _compat.trace_to_jaxpr(replay, avals)

@@ -9,7 +9,12 @@ from . import incomplete
 from . import selection
 from . import shapes
 from . import reductions
+from . import folds
+from . import ordering
+from . import fourier
 from . import products
+from . import ragged
+from . import norms
 from . import indexing
 from . import convolution
 from . import windows
@@ -17,4 +22,5 @@ from . import linalg
 from . import placement
 from . import collectives
 from . import control
+from . import mended
 from . import fast

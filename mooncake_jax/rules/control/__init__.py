@@ -4,3 +4,6 @@
 from . import calls
 from . import checkpoint
 from . import custom
+from . import high_level
+from . import wrappers
+from . import shard_map

@@ -1,5 +1,6 @@
 """Honouring ``jax.custom_jvp`` and ``jax.custom_vjp``. The engine derives the mode that each lacks."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from ..define import cast, total
 
 
 def _name(site: Site) -> str:
+    if "_prim" in site.params:
+        return type(site.params["_prim"]).__name__
     return _compat.open_jaxpr(site.params["call_jaxpr"]).debug_info.func_name
 
 
@@ -38,6 +41,24 @@ def _evaluate(site: Site, jaxpr: Any, consts: Sequence[Any], operands: Sequence[
     return _compat.eval_jaxpr(jaxpr, [current(const) for const in consts], *args)
 
 
+def traced_apart(site: Site, function: Callable[..., Any], operands: Sequence[Any], *args: Any) -> Any:
+    """``function(*args)`` for part of a custom rule, traced on its own so that what it closes over can be replaced."""
+    leaves, tree = jax.tree.flatten(args)
+    out_trees = []
+
+    def flat(*values: Any) -> list[Any]:
+        results, out_tree = jax.tree.flatten(function(*tree.unflatten(values)))
+        out_trees.append(out_tree)
+        return results
+
+    traced = _compat.trace_to_jaxpr(flat, [jax.typeof(leaf) for leaf in leaves])
+    return out_trees[0].unflatten(_evaluate(site, *traced, operands, *leaves))
+
+
+def add_tangents(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
+    return [total(terms) if (terms := jax.tree.leaves(pair)) else None for pair in zip(first, second)]
+
+
 @built_in("forward", "custom_jvp_call")
 def custom_jvp(site: Site) -> Callable[..., Any]:
     count = site.params["num_consts"]
@@ -55,7 +76,7 @@ def custom_jvp(site: Site) -> Callable[..., Any]:
         pushed = [None if zero else next(nonzero) for zero in out_is_zero]
         if body is not None:
             _, more = body.run(primals, [t if flag else None for t, flag in zip(tangents, in_closure)])
-            pushed = [total(terms) if (terms := jax.tree.leaves(pair)) else None for pair in zip(pushed, more)]
+            pushed = add_tangents(pushed, more)
         return outputs, pushed
 
     return rule
@@ -71,7 +92,7 @@ def custom_jvp_on_tangent(site: Site) -> Callable[..., Any] | None:
 
 @built_in("reverse", "custom_vjp_call")
 def custom_vjp(site: Site) -> Callable[..., Any]:
-    count, symbolic_zeros = site.params["num_consts"], site.params["symbolic_zeros"]
+    count = site.params["num_consts"]
     if any(site.active[:count]):
         raise RuleError(
             f"The custom_vjp function {_name(site)}{site.where} closes over a value that is being differentiated, "
@@ -84,34 +105,26 @@ def custom_vjp(site: Site) -> Callable[..., Any]:
         computed = iter(_evaluate(site, jaxpr, consts, args, *args[count:]))
         residuals = [next(computed) if index is None else args[index] for index in forwarded]
 
-        def backward(residuals: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
-            given = [
-                _compat.SymbolicZero(aval.to_ct_aval()) if c is None and symbolic_zeros else dense(c, aval)
-                for c, aval in zip(cotangents, site.out_avals)
-            ]
-            returned = _compat.custom_vjp_cotangents(site.params["bwd"].call_wrapped(*residuals, *given))
-            return [None if isinstance(c, (_compat.Zero, _compat.SymbolicZero)) else c for c in returned]
-
         def pullback(cotangents: Sequence[Any]) -> list[Cotangent]:
-            # Traced apart, like the forward rule, so that what it closes over can be replaced.
-            leaves, tree = jax.tree.flatten((residuals, cotangents))
-            out_trees = []
-
-            def flat(*values: Any) -> list[Any]:
-                results, out_tree = jax.tree.flatten(backward(*tree.unflatten(values)))
-                out_trees.append(out_tree)
-                return results
-
-            traced = _compat.trace_to_jaxpr(flat, [jax.typeof(leaf) for leaf in leaves])
-            pulled = out_trees[0].unflatten(_evaluate(site, *traced, args, *leaves))
-            return [*[None] * count, *(_as_dtype(c, aval) for c, aval in zip(pulled, site.avals[count:]))]
+            pulled = traced_apart(site, functools.partial(call_backward, site), args, residuals, cotangents)
+            return [*[None] * count, *map(as_dtype, pulled, site.avals[count:])]
 
         return list(computed), pullback
 
     return rule
 
 
-def _as_dtype(cotangent: Any, aval: _compat.Aval) -> Any:
+def call_backward(site: Site, residuals: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+    """The backward function of a ``custom_vjp``, with ``None`` for zeros on both sides."""
+    given = [
+        _compat.SymbolicZero(aval.to_ct_aval()) if c is None and site.params["symbolic_zeros"] else dense(c, aval)
+        for c, aval in zip(cotangents, site.out_avals)
+    ]
+    returned = _compat.custom_vjp_cotangents(site.params["bwd"].call_wrapped(*residuals, *given))
+    return [None if isinstance(c, (_compat.Zero, _compat.SymbolicZero)) else c for c in returned]
+
+
+def as_dtype(cotangent: Any, aval: _compat.Aval) -> Any:
     """JAX lets a ``custom_vjp`` return a cotangent of another precision."""
     if cotangent is None or not is_differentiable(aval):
         return None

@@ -1,0 +1,140 @@
+"""Hi-primitives: ops that are Python objects and bring their own rules, as JAX's next ``custom_vjp`` does.
+
+Their rules are honoured like any custom rule. What they expand to is never differentiated in their place: that of
+``ldexp``, for one, works on the bits of its argument, and would give a slope of zero.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from ... import _compat
+from ...engine import contract
+from ...engine.cotangents import Cotangent, is_differentiable
+from ...engine.registry import Rule, built_in
+from ...engine.site import Site
+from ...program.ir import Program
+from ...program.stage import stage
+from .custom import add_tangents, as_dtype, traced_apart
+
+
+def _body(site: Site) -> Program:
+    return stage(functools.partial(_compat.expand_hi_primitive, site.params["_prim"]), *site.avals)[0]
+
+
+def _is_custom_jvp(site: Site) -> bool:
+    return _compat.jax_hi_primitive(site.params["_prim"]) == "CustomJVPTraced"
+
+
+def _is_custom_vjp(prim: Any) -> bool:
+    kind = _compat.jax_hi_primitive(prim)
+    return _is_custom_vjp(prim.prim) if kind == "VmapOf" else kind == "CustomVJPTraced"
+
+
+def _if_implemented(trace: Callable[..., Any], function: Callable[..., Any], site: Site) -> Any:
+    """Most hi-primitives lack some rules, and the only sure way to find out is to call them."""
+    name = type(site.params["_prim"]).__name__
+    try:
+        return trace(function, Rule(name), site)
+    except NotImplementedError as error:
+        return site.note(f'{name} says: "{error}"') if str(error) else None
+
+
+def _plain(value: Any) -> Any:
+    return None if isinstance(value, (_compat.Zero, _compat.SymbolicZero)) else value
+
+
+@built_in("forward", "call_hi_primitive")
+def hi_primitive_jvp(site: Site) -> Callable[..., Any] | None:
+    prim = site.params["_prim"]
+    if _is_custom_vjp(prim):  # its `jvp` gives an op that can only be transposed
+        return None
+    # The rule of a custom_jvp says nothing about values that the function closes over, so the body speaks for those.
+    count = len(jax.tree.leaves(prim.in_avals[0])) if _is_custom_jvp(site) else 0
+    in_closure = [active and index < count for index, active in enumerate(site.active)]
+    body = site.pushforward(_body(site), in_closure, site.wanted) if any(in_closure) else None
+
+    def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        given = [_compat.Zero(aval.to_tangent_aval()) if t is None else t for t, aval in zip(tangents, site.avals)]
+        outputs, pushed = prim.jvp(prim.in_tree.unflatten(primals), prim.in_tree.unflatten(given))
+        return prim.out_tree.flatten_up_to(outputs), [*map(_plain, prim.out_tree.flatten_up_to(pushed))]
+
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        outputs, pushed = traced_apart(site, jvp, primals, primals, tangents)
+        if body is not None:
+            _, more = body.run(primals, [t if flag else None for t, flag in zip(tangents, in_closure)])
+            pushed = add_tangents(pushed, more)
+        return outputs, pushed
+
+    pushforward = _if_implemented(contract.trace_forward_rule, rule, site)
+    return None if pushforward is None else pushforward.as_rule()
+
+
+@built_in("reverse", "call_hi_primitive")
+def hi_primitive_vjp(site: Site) -> Callable[..., Any] | None:
+    prim = site.params["_prim"]
+    if site.context.linear and _is_custom_jvp(site):  # its rule may well be `f(x), f(t)`
+        return site.adjoint(_body(site), site.active, site.cotangents or ()).as_rule()
+
+    def forward(*args: Any) -> Any:
+        outputs, saved, *more = prim.vjp_fwd(_compat.hi_flags(prim, site.active), *prim.in_tree.unflatten(args))
+        return prim.out_tree.flatten_up_to(outputs), [saved, *(extra for extra in more[1:] if extra is not None)]
+
+    def by_vjp(*args: Any) -> Any:
+        outputs, saved = traced_apart(site, forward, args, *args)
+        return outputs, lambda given: traced_apart(site, _backward(prim, site.active), args, saved, given)
+
+    def by_transpose(*args: Any) -> Any:
+        def transpose(given: Sequence[Any], *sums: Any) -> None:
+            each = zip(prim.in_tree.flatten_up_to(sums), args, site.active)
+            prim.transpose(given, *prim.in_tree.unflatten([total if on else arg for total, arg, on in each]))
+
+        return site.bind(*args), lambda given: _accumulate(prim, transpose, given, site.active)
+
+    if site.context.linear and _compat.has_own_method(prim, "transpose"):
+        function = by_transpose
+    elif _compat.has_own_method(prim, "vjp_fwd"):
+        function = by_vjp
+    else:
+        return None
+    adjoint = _if_implemented(contract.trace_reverse_rule, function, site)
+    return None if adjoint is None else adjoint.as_rule()
+
+
+@built_in("reverse", "call_hi_primitive_linearized")
+def hi_primitive_on_tangent(site: Site) -> Callable[..., Any]:
+    """What ``jax.jvp`` makes of a reverse-only rule, when a custom rule calls it."""
+    prim, tree = site.params["_prim"], site.params["residuals_tree"]
+    count, perturbed = tree.num_leaves, site.params["nz_in_flat"]
+    if any(site.active[:count]):
+        raise contract.not_linear(site)
+
+    def rule(*args: Any) -> Any:
+        def pullback(cotangents: Sequence[Any]) -> list[Cotangent]:
+            saved, each = tree.unflatten(args[:count]), iter(cotangents)
+            given = [next(each) if on else None for on in site.params.get("nz_out_flat", [True] * len(cotangents))]
+            pulled = _backward(prim, perturbed)(saved if site.params.get("has_sres") else [saved], given)
+            return [*[None] * count, *(cotangent for cotangent, on in zip(pulled, perturbed) if on)]
+
+        return site.bind(*args), pullback
+
+    return rule
+
+
+def _backward(prim: Any, active: Sequence[bool]) -> Callable[[Sequence[Any], Sequence[Any]], list[Cotangent]]:
+    return lambda saved, given: _accumulate(prim, functools.partial(prim.vjp_bwd, *saved), given, active)
+
+
+def _accumulate(prim: Any, rule: Callable[..., Any], given: Sequence[Any], active: Sequence[bool]) -> list[Cotangent]:
+    """Call a rule that takes the results' cotangents and adds those of the arguments into accumulators."""
+    cotangents = [_compat.Zero(aval.to_ct_aval()) if c is None else c for c, aval in zip(given, prim.out_avals_flat)]
+    wanted = [on and is_differentiable(aval) for on, aval in zip(active, prim.in_avals_flat)]
+    sums = [
+        (_compat.Accumulator if on else _compat.NullAccumulator)(aval.to_ct_aval())
+        for on, aval in zip(wanted, prim.in_avals_flat)
+    ]
+    rule(prim.out_tree.unflatten(cotangents), *prim.in_tree.unflatten(sums))
+    each = zip(sums, wanted, prim.in_avals_flat)
+    return [as_dtype(_plain(total.freeze()), aval) if on else None for total, on, aval in each]

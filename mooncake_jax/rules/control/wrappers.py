@@ -1,0 +1,164 @@
+"""Ops that wrap a program to say how it is batched, partitioned, transposed or compiled."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ... import _compat
+from ...engine import contract
+from ...engine.activity import dependencies
+from ...engine.context import Context
+from ...engine.cotangents import Cotangent, dense, dense_form, zero_tangent
+from ...engine.registry import built_in
+from ...engine.site import Site
+from ...program.ir import Op, Program
+from ...program.read import program_of
+from ...program.refs import final_contents
+from ...program.stage import stage
+from .custom import add_tangents, as_dtype, call_backward
+
+# These say something about the function that need not hold for its derivative, which is therefore its body's.
+_TRANSPARENT = ("composite", "custom_partitioning", "program_order", "remat_opt", "run_state", "xla_metadata_call")
+
+
+def _body(op: Op) -> Program:
+    (jaxpr,) = _compat.inner_jaxprs(op)
+    if op.name == "run_state":
+        return stage(lambda *values: final_contents(jaxpr, values), *(atom.aval for atom in op.inputs))[0]
+    return program_of(jaxpr)
+
+
+def _through_body(op: Op, context: Context) -> Sequence[int]:
+    return dependencies(_body(op), context)
+
+
+@built_in("reverse", *_TRANSPARENT, "custom_vmap_call", masks=True, dependencies=_through_body)
+def body_reverse(site: Site) -> Callable[..., Any]:
+    return site.adjoint(_body(site.op), site.active, site.cotangents or ()).as_rule()
+
+
+@built_in("forward", *_TRANSPARENT, "custom_vmap_call", dependencies=_through_body)
+def body_forward(site: Site) -> Callable[..., Any]:
+    return site.pushforward(_body(site.op), site.active, site.wanted).as_rule()
+
+
+# ---- custom_vmap: under `vmap`, the derivative is that of the batching rule
+
+
+def _batched_by_rule(site: Site, derivative: Callable[..., Any]) -> Callable[..., Any]:
+    """``derivative(program, args, seeds)`` for the op's body, which under ``vmap`` is called for its batched form."""
+    plain = jax.custom_batching.custom_vmap(lambda args, seeds: derivative(_body(site.op), args, seeds))
+
+    @plain.def_vmap
+    def batched(size: int, is_batched: Any, args: Sequence[Any], seeds: Sequence[Any]) -> Any:
+        def spread(x: Any, already: bool) -> Any:
+            return x if already else jnp.broadcast_to(x, (size, *jnp.shape(x)))
+
+        seeds = jax.tree.map(spread, seeds, is_batched[1])
+        if any(is_batched[0]):
+            # Each example has its own derivative, even by an argument that they share.
+            axes = [0 if flag or active else None for flag, active in zip(is_batched[0], site.active)]
+            args = [x if axis is None else spread(x, flag) for x, axis, flag in zip(args, axes, is_batched[0])]
+            program, _ = stage(jax.vmap(site.bind, axes), *map(jax.typeof, args))
+            results = derivative(program, args, seeds)
+        else:
+            results = jax.vmap(lambda one: derivative(_body(site.op), args, one))(seeds)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return plain
+
+
+@built_in("reverse", "custom_vmap_call", dependencies=_through_body)
+def custom_vmap_reverse(site: Site) -> Callable[..., Any] | None:
+    if site.op.has_effects or site.context.linear:
+        return None
+
+    def pull(program: Program, args: Sequence[Any], seeds: Sequence[Any]) -> list[Any]:
+        forms = [dense_form(aval) if wanted else None for aval, wanted in zip(program.out_avals, site.wanted)]
+        adjoint = site.adjoint(program, site.active, forms)
+        pulled = adjoint.run_reverse(adjoint.run_forward(*args)[1], seeds)
+        return [dense(c, aval) if on else None for c, aval, on in zip(pulled, program.in_avals, site.active)]
+
+    return lambda *args: (site.bind(*args), lambda seeds: _batched_by_rule(site, pull)(list(args), list(seeds)))
+
+
+@built_in("forward", "custom_vmap_call", dependencies=_through_body)
+def custom_vmap_forward(site: Site) -> Callable[..., Any] | None:
+    if site.op.has_effects:
+        return None
+
+    def push(program: Program, args: Sequence[Any], seeds: Sequence[Any]) -> list[Any]:
+        each = zip(site.pushforward(program, site.active, site.wanted).run(args, seeds)[1], program.out_avals)
+        tangents = [zero_tangent(aval) if tangent is None else tangent for tangent, aval in each]
+        return [tangent if wanted else None for tangent, wanted in zip(tangents, site.wanted)]
+
+    return lambda args, seeds: (site.bind(*args), _batched_by_rule(site, push)(list(args), list(seeds)))
+
+
+# ---- linear maps that come with their transposes
+
+
+def _fixed_count(site: Site) -> int:
+    """How many leading operands of a ``linear_call`` it is not linear in."""
+    return site.params["num_callee_consts"] + site.params["num_res"]
+
+
+@built_in("forward", "linear_call")
+def linear_call_forward(site: Site) -> Callable[..., Any]:
+    count = _fixed_count(site)
+    varied = [active and index < count for index, active in enumerate(site.active)]
+    body = site.pushforward(_body(site.op), varied, site.wanted) if any(varied) else None
+
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        pushed = [None] * len(site.wanted)
+        if any(site.active[count:]):
+            given = [zero_tangent(aval) if t is None else t for t, aval in zip(tangents[count:], site.avals[count:])]
+            pushed = site.bind(*primals[:count], *given)
+        if body is not None:
+            _, more = body.run(primals, [t if flag else None for t, flag in zip(tangents, varied)])
+            pushed = add_tangents(pushed, more)
+        return site.bind(*primals), pushed
+
+    return rule
+
+
+@built_in("reverse", "linear_call")
+def linear_call_reverse(site: Site) -> Callable[..., Any] | None:
+    const_count, count = site.params["num_callee_consts"], _fixed_count(site)
+    if any(site.active[:count]):
+        return None
+    transposed, consts = site.params["transpose_thunk"]()
+
+    def rule(*args: Any) -> Any:
+        def pullback(cotangents: Sequence[Any]) -> list[Cotangent]:
+            # Still a linear_call, with the two maps swapped, so that transposing twice gives back the first.
+            swapped = {
+                "callee": transposed,
+                "transpose_thunk": lambda: (site.params["callee"], args[:const_count]),
+                "num_callee_consts": len(consts),
+            }
+            operands = [*consts, *args[const_count:count], *map(dense, cotangents, site.out_avals)]
+            return [*[None] * count, *site.op.eqn.primitive.bind(*operands, **{**site.params, **swapped})]
+
+        return site.bind(*args), pullback
+
+    return rule
+
+
+@built_in("reverse", "custom_lin")
+def custom_vjp_on_tangent(site: Site) -> Callable[..., Any]:
+    """What ``jax.jvp`` makes of a ``custom_vjp`` function, when a custom rule calls it."""
+    count, is_zero = site.params["num_res"], site.params["in_zeros"]
+    if any(site.active[:count]):
+        raise contract.not_linear(site)
+
+    def rule(*args: Any) -> Any:
+        def pullback(cotangents: Sequence[Any]) -> list[Cotangent]:
+            each = zip(call_backward(site, args[:count], cotangents), is_zero)
+            return [*[None] * count, *map(as_dtype, (c for c, zero in each if not zero), site.avals[count:])]
+
+        return site.bind(*args), pullback
+
+    return rule
