@@ -4,6 +4,7 @@ The data is the UCI optical recognition set by E. Alpaydin and C. Kaynak, as sci
 """
 
 import argparse
+import itertools
 import time
 
 import jax
@@ -33,7 +34,7 @@ def initialise(key):
     weight = lambda *shape: jax.nn.initializers.he_normal()(next(keys), shape)
     blocks = [
         {"spatial": weight(3, 3, 1, n), "mix": weight(1, 1, n, m), "gain": jnp.ones(m), "bias": jnp.zeros(m)}
-        for n, m in zip(WIDTHS[1:], WIDTHS[2:])
+        for n, m in itertools.pairwise(WIDTHS[1:])
     ]
     return {"stem": weight(3, 3, *WIDTHS[:2]), "blocks": blocks, "head": weight(16 * WIDTHS[-1], 10) / 10}
 

@@ -77,10 +77,10 @@ class Traced:
 
         return flat
 
-    def adjoint(self) -> Adjoint:
+    def adjoint(self, whole: bool = False) -> Adjoint:
         """Its seeds are the cotangents of the floating-point outputs."""
         forms = [dense_form(aval) if flag else None for aval, flag in zip(self.program.out_avals, self.wanted)]
-        return derive_adjoint(self.program, self.active, forms, self.context, dense=True)
+        return derive_adjoint(self.program, self.active, forms, self.context, dense=True, whole=whole)
 
     def pushforward(self) -> Pushforward:
         return derive_pushforward(self.program, self.active, self.wanted, self.context)

@@ -46,7 +46,7 @@ def value_and_grad(
         _require_scalar(traced)
         arguments.require_outputs("grad", traced.out_avals, holomorphic=holomorphic)
 
-        adjoint = traced.adjoint()
+        adjoint = traced.adjoint(whole=True)
         outputs, residuals = adjoint.run_forward(*traced.args)
         cotangents = adjoint.run_reverse(residuals, _one(dense_form(traced.out_avals[0])))
         value, aux = traced.value_and_aux(outputs)

@@ -43,15 +43,18 @@ def _cached(mode: Mode, site: Site) -> Built:
     key = _signature_key(mode, site)
     if key is None:
         return _build(mode, site)
-    built = site.context.built.get(key)
+    # What was built without asking for the platform serves them all.
+    keys = (key, (key, site.context.platform))
+    built = site.context.built.get(keys[0]) or site.context.built.get(keys[1])
+    if built is not None:
+        return built
+    recent = _recent_calls if site.op.has_jaxprs else _recent_ops
+    built = recent.get(keys[0]) or recent.get(keys[1])
     if built is None:
-        recent = _recent_calls if site.op.has_jaxprs else _recent_ops
-        built = recent.get(key)
-        if built is None:
-            built = _build(mode, site)
-            if _outlives_this_trace(built, site.op):
-                recent.put(key, built)
-        site.context.built[key] = built
+        built = _build(mode, site)
+        if _outlives_this_trace(built, site.op):
+            recent.put(keys[built.choice.asked_platform], built)
+    site.context.built[keys[built.choice.asked_platform]] = built
     return built
 
 
@@ -94,11 +97,6 @@ def _outlives_this_trace(built: Built, op: Op) -> bool:
 def _build(mode: Mode, site: Site) -> Built:
     with _compat.at_source(site.op.source), site.op.eqn.ctx.manager:
         built = _first_accepting(mode, site)
-        if site.context.platform is None and site.asked_platform:
-            elsewhere = dataclasses.replace(site, assumed_platform="default", notes=[], inner=[])
-            join = conversions.join_adjoints if mode == "reverse" else conversions.join_pushforwards
-            joined = join(built.derivative, _first_accepting(mode, elsewhere).derivative, site)
-            return dataclasses.replace(built, derivative=_trace(mode, joined, _BODY, site))
         if site.context.eager and built.rule.fast:  # its many small steps only pay once XLA has fused them
             compiled = built.derivative.as_rule(site.op.multiple_results, compiled=True)
             return dataclasses.replace(built, derivative=_trace(mode, compiled, _BODY, site))
@@ -121,7 +119,7 @@ def _first_accepting(mode: Mode, site: Site) -> Built:
             if outer.linear and mode == "reverse" and not (builder and site.swept):
                 contract.require_linear(derivative, site)
             site.context = outer
-            return Built(derivative, Choice(rule.name, tuple(site.notes), tuple(site.inner)), rule)
+            return Built(derivative, site.choice(rule.name), rule)
     if op.body is None:
         raise _missing_rule(site)
     site.context = outer.replace(enclosing=(*outer.enclosing, (op, _BODY)))
@@ -130,7 +128,7 @@ def _first_accepting(mode: Mode, site: Site) -> Built:
     else:
         derivative = site.pushforward(op.body, site.active, site.wanted)
     site.context = outer
-    return Built(derivative, Choice(_BODY.name, tuple(site.notes), tuple(site.inner)), _BODY)
+    return Built(derivative, site.choice(_BODY.name), _BODY)
 
 
 def _trace(mode: Mode, function: Callable[..., Any], rule: Rule, site: Site) -> Any:

@@ -35,8 +35,8 @@ class Context:
 
     @functools.cached_property
     def key(self) -> Hashable:
-        """Everything here that can change what is built."""
-        return self.config, self.platform, self.eager, self.linear, self.suspended, registry.generation()
+        """Everything here, bar the platform, that can change what is built."""
+        return self.config, self.eager, self.linear, self.suspended, registry.generation()
 
     def locate(self, op: Op) -> str:
         """`` at file:line (function)`` for the user's code nearest to ``op``, or nothing."""

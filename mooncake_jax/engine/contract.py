@@ -11,36 +11,49 @@ from ..errors import RuleError
 from ..program.ir import Op, Program, Var, dependents, splice
 from ..program.stage import stage
 from .cotangents import Cotangent, Masked, Pending, masked, unmask, vary_like
-from .derivatives import Adjoint, Pushforward
+from .derivatives import Adjoint, Pushforward, Step
 from .registry import Rule, label
 from .site import Site
 
 
-def trace_reverse_rule(function: Callable[..., Any], rule: Rule, site: Site) -> Adjoint:
-    """The forward pass is what ``function`` does, and the reverse pass is what its pullback does."""
-    check = Checker(rule, site)
+def trace_adjoint(
+    function: Callable[..., Any], avals: Sequence[Aval], forms: Sequence[Cotangent], steps: Sequence[Step] = ()
+) -> Adjoint:
+    """The forward pass is what ``function`` does, and the reverse pass is what its pullback does.
+
+    It returns a list of outputs, and its pullback takes a list of cotangents, which have these ``forms``.
+    """
     traced = []
 
     def forward(*args: Any) -> tuple[list[Any], list[Any]]:
-        result, pullback = check.pair(function(*args), "(result, pullback)")
-        outputs = check.outputs(result)
-
-        def reverse(*cotangents: Cotangent) -> list[Cotangent]:
-            given = [cotangent if rule.masks else unmask(cotangent)[0] for cotangent in cotangents]
-            return check.cotangents(pullback(given if site.op.multiple_results else given[0]))
-
-        program, tree = stage(reverse, *(site.cotangents or ()), inline=False)
+        outputs, pullback = function(*args)
+        program, tree = stage(pullback, list(forms), inline=False)
         captured = [const for const in program.consts() if const.is_traced]
         traced.append((program.hoisted(captured), tree))
         return outputs, [const.value for const in captured]
 
-    program, _ = stage(forward, *site.avals, inline=False)
-    ((reverse, tree),), count = traced, len(site.op.outputs)
-    captured = program.outputs[count:]
+    program, _ = stage(forward, *avals, inline=False)
+    ((reverse, tree),) = traced
+    outputs, captured = program.outputs[: len(forms)], program.outputs[len(forms) :]
     seeds = [Var(aval) for aval in reverse.in_avals[len(captured) :]]
     ops: list[Op] = []
     cotangents = tree.unflatten(splice(ops, reverse, [*captured, *seeds]))
-    return Adjoint.assemble(Program(program.inputs, program.ops, program.outputs[:count]), seeds, ops, cotangents)
+    return Adjoint.assemble(Program(program.inputs, program.ops, outputs), seeds, ops, cotangents, steps)
+
+
+def trace_reverse_rule(function: Callable[..., Any], rule: Rule, site: Site) -> Adjoint:
+    check = Checker(rule, site)
+
+    def checked(*args: Any) -> tuple[list[Any], Callable[..., list[Cotangent]]]:
+        result, pullback = check.pair(function(*args), "(result, pullback)")
+
+        def reverse(cotangents: Sequence[Cotangent]) -> list[Cotangent]:
+            given = [cotangent if rule.masks else unmask(cotangent)[0] for cotangent in cotangents]
+            return check.cotangents(pullback(given if site.op.multiple_results else given[0]))
+
+        return check.outputs(result), reverse
+
+    return trace_adjoint(checked, site.avals, site.cotangents or ())
 
 
 def trace_forward_rule(function: Callable[..., Any], rule: Rule, site: Site) -> Pushforward:

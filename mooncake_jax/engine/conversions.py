@@ -1,12 +1,10 @@
-"""Rules made from other rules: one mode from the other, and one rule from two platforms'."""
+"""One mode of a rule from the other, by transposition."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax import lax
-
 from ..program.ir import Program
-from .cotangents import Cotangent, common_form, dense, is_differentiable, to_form, zeros
+from .cotangents import Cotangent, dense, is_differentiable, zeros
 from .derivatives import Adjoint, Pushforward
 from .site import Site
 
@@ -67,44 +65,3 @@ def with_dense_cotangents(function: Callable[..., Any], site: Site) -> Callable[
         return result, lambda given: [c if c is None else dense(c, a) for c, a in zip(pullback(given), site.avals)]
 
     return rule
-
-
-def join_adjoints(cpu: Adjoint, default: Adjoint, site: Site) -> Callable[..., Any]:
-    """One reverse rule, of which lowering keeps the half that suits its platform."""
-    halves = {"cpu": cpu, "default": default}
-    forms = [common_form(pair, aval) for *pair, aval in zip(cpu.forms, default.forms, site.avals)]
-
-    def forward(platform: str, args: Sequence[Any]) -> tuple[list[Any], dict[str, list[Any]]]:
-        outputs, residuals = halves[platform].run_forward(*args)
-        unused = {name: [zeros(var.aval) for var in half.saved] for name, half in halves.items() if name != platform}
-        return outputs, {**unused, platform: residuals[len(halves[platform].kept) :]}
-
-    def rule(*args: Any) -> tuple[Any, Callable[[Any], list[Cotangent]]]:
-        outputs, saved = _on_each_platform(lambda platform: forward(platform, args))
-
-        def reverse(platform: str, cotangents: Any) -> list[Cotangent]:
-            half = halves[platform]
-            pulled = half.run_reverse([*(args[index] for index in half.kept), *saved[platform]], cotangents)
-            return list(map(to_form, pulled, forms, site.avals))
-
-        result = outputs if site.op.multiple_results else outputs[0]
-        return result, lambda cotangents: _on_each_platform(lambda platform: reverse(platform, cotangents))
-
-    return rule
-
-
-def join_pushforwards(cpu: Pushforward, default: Pushforward, site: Site) -> Callable[..., Any]:
-    """One forward rule, of which lowering keeps the half that suits its platform."""
-    halves = {"cpu": cpu, "default": default}
-
-    def push(platform: str, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-        outputs, pushed = halves[platform].run(primals, tangents)
-        each = zip(pushed, site.out_avals, cpu.active, default.active)
-        pushed = [zeros(aval.to_tangent_aval()) if t is None and any(flags) else t for t, aval, *flags in each]
-        return (outputs, pushed) if site.op.multiple_results else (outputs[0], pushed[0])
-
-    return lambda primals, tangents: _on_each_platform(lambda platform: push(platform, primals, tangents))
-
-
-def _on_each_platform(function: Callable[[str], Any]) -> Any:
-    return lax.platform_dependent(cpu=lambda: function("cpu"), default=lambda: function("default"))

@@ -158,7 +158,10 @@ def common_form(forms: Sequence[Cotangent], aval: Aval) -> Cotangent:
     if all(mask is None for mask in masks):
         return value
     shape = jnp.broadcast_shapes(*(mask for mask in masks if mask is not None))
-    return Masked(value, jax.core.ShapedArray(shape, np.dtype(bool)))
+    spec = value.sharding.spec
+    axes = [None if size == 1 else axis for size, axis in zip(shape, spec.partitions)]
+    sharding = value.sharding.update(spec=jax.P(*axes))
+    return Masked(value, value.update(shape=shape, dtype=np.dtype(bool), sharding=sharding))
 
 
 def _mask_shape(form: Cotangent, aval: Aval) -> tuple[int, ...] | None:
@@ -175,6 +178,8 @@ def to_form(cotangent: Cotangent, form: Cotangent, aval: Aval) -> Cotangent:
         return None if form is None else dense(cotangent, aval)
     value, live = (zeros(form.value), False) if cotangent is None else unmask(settle(cotangent, aval))
     live = jnp.broadcast_to(True if live is None else live, form.live.shape)
+    if form.value.sharding.mesh.explicit_axes:
+        live = jax.sharding.reshard(live, form.live.sharding)
     return Masked(value, vary_like(live, form.value))
 
 

@@ -21,6 +21,7 @@ class Choice:
     rule: str
     notes: tuple[str, ...] = ()  # why earlier rules declined, or what strategy this one took
     inner: tuple[Step, ...] = ()  # the steps of the programs inside it
+    asked_platform: bool = False  # whether another platform might have got something else
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,6 +29,10 @@ class Step:
     op: Op
     choice: Choice
     saved_bytes: int = 0  # of what its pullback reads from the forward pass
+
+
+def asked_platform(steps: Sequence[Step]) -> bool:
+    return any(step.choice.asked_platform for step in steps)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -6,7 +6,8 @@ from ..program.ir import Atom, Op, Program, Var, rename, splice
 from .activity import wanted_variables
 from .build import build_pushforward
 from .context import Context
-from .derivatives import Pushforward, Step
+from .derivatives import Pushforward, Step, asked_platform
+from .platforms import join_pushforwards
 from .recognise import recognise
 
 
@@ -14,6 +15,15 @@ def derive_pushforward(
     program: Program, active: Sequence[bool], wanted: Sequence[bool], context: Context
 ) -> Pushforward:
     """Push tangents of the ``active`` inputs to the ``wanted`` outputs. Some of those may turn out to have none."""
+    if context.platform is not None:
+        return _sweep(program, active, wanted, context)
+    cpu = _sweep(program, active, wanted, context.replace(platform="cpu"))
+    if not asked_platform(cpu.steps):
+        return cpu
+    return join_pushforwards(cpu, _sweep(program, active, wanted, context.replace(platform="default")))
+
+
+def _sweep(program: Program, active: Sequence[bool], wanted: Sequence[bool], context: Context) -> Pushforward:
     program, is_active = recognise(program, active, context)
     is_wanted = wanted_variables(program, is_active, wanted, context)
     seeds = {var: Var(var.aval.to_tangent_aval()) for var, flag in zip(program.inputs, active) if flag}

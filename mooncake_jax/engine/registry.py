@@ -70,6 +70,7 @@ class Target:
 BUILT_IN = RuleSet()
 GLOBAL = RuleSet()
 PATTERNS: dict[str, list[tuple[Pattern, bool]]] = {}
+CPU_PASSES: list[Callable[..., Any]] = []
 
 
 class _Generation:
@@ -120,6 +121,12 @@ def pattern(*names: str, fast: bool = True) -> Callable[[F], F]:
         return function
 
     return decorate
+
+
+def cpu_pass(function: F) -> F:
+    """Register a function from a gradient's whole adjoint to one that is faster on a CPU, or to the same."""
+    CPU_PASSES.append(function)
+    return function
 
 
 def _tiers(op: Op, config: Config) -> Iterator[Sequence[Rule]]:

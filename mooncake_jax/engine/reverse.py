@@ -13,21 +13,42 @@ import jax
 from .. import _compat
 from ..program.ir import Atom, Op, Program, Var, rename, splice
 from ..program.stage import stage
-from . import cotangents
+from . import cotangents, registry
 from .build import build_adjoint
 from .context import Context, RecentCache
 from .cotangents import Cotangent, Pending, Update
-from .derivatives import Adjoint, Step
+from .derivatives import Adjoint, Step, asked_platform
+from .platforms import join_adjoints
 from .recognise import recognise
 
 
 def derive_adjoint(
-    program: Program, active: Sequence[bool], forms: Sequence[Cotangent], context: Context, *, dense: bool = False
+    program: Program,
+    active: Sequence[bool],
+    forms: Sequence[Cotangent],
+    context: Context,
+    *,
+    dense: bool = False,
+    whole: bool = False,
 ) -> Adjoint:
     """Differentiate with respect to the ``active`` inputs, given the form of each output's cotangent.
 
     The inputs' cotangents are left symbolic, unless ``dense`` asks for an array for each active input.
+    ``whole`` says that the two passes will be compiled as one, which lets them be scheduled together.
     """
+    if context.platform not in ("cpu", None):
+        return _sweep(program, active, forms, context, dense)
+    swept = adjoint = _sweep(program, active, forms, context.replace(platform="cpu"), dense)
+    if whole and context.fast and not context.eager:
+        adjoint = functools.reduce(lambda current, improve: improve(current), registry.CPU_PASSES, swept)
+    if context.platform is None and asked_platform(swept.steps):
+        return join_adjoints(adjoint, _sweep(program, active, forms, context.replace(platform="default"), dense), forms)
+    return adjoint if context.platform or adjoint is swept else join_adjoints(adjoint, swept, forms)
+
+
+def _sweep(
+    program: Program, active: Sequence[bool], forms: Sequence[Cotangent], context: Context, dense: bool
+) -> Adjoint:
     program, is_active = recognise(program, active, context)
     seeds = jax.tree.map(Var, list(forms))
     totals = _Totals()

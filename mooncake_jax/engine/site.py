@@ -11,7 +11,7 @@ from ..config import Config
 from ..program.ir import Op, Program
 from .context import Context
 from .cotangents import Cotangent
-from .derivatives import Adjoint, Pushforward, Step
+from .derivatives import Adjoint, Choice, Pushforward, Step, asked_platform
 
 
 @dataclasses.dataclass(eq=False)
@@ -26,7 +26,6 @@ class Site:
     wanted: tuple[bool, ...]  # for each output, whether its derivative is needed
     cotangents: Sequence[Cotangent] | None  # in reverse mode, the form of each output's cotangent
     context: Context
-    assumed_platform: str = "cpu"
     asked_platform: bool = False
     swept: bool = False  # whether the builder differentiated a program in reverse
     notes: list[str] = dataclasses.field(default_factory=list)
@@ -50,9 +49,9 @@ class Site:
 
     @property
     def platform(self) -> str:
-        """``"cpu"``, or something else. Under a trace, asking has the op built for ``"cpu"`` and ``"default"``."""
+        """``"cpu"``, or something else. Under a trace, asking has it built for ``"cpu"`` and ``"default"``."""
         self.asked_platform = True
-        return self.context.platform or self.assumed_platform
+        return self.context.platform or "cpu"
 
     @property
     def where(self) -> str:
@@ -85,6 +84,9 @@ class Site:
         pushforward = derive_pushforward(program, active, wanted, self._inner_context(False))
         self.inner.extend(pushforward.steps)
         return pushforward
+
+    def choice(self, rule: str) -> Choice:
+        return Choice(rule, tuple(self.notes), tuple(self.inner), self.asked_platform or asked_platform(self.inner))
 
     def _inner_context(self, linear: bool) -> Context:
         return self.context.replace(eager=False, linear=linear or self.context.linear)

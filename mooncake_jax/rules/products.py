@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -52,6 +53,8 @@ def _pull(site: Site, cotangent: Cotangent, other: Any, index: int) -> Cotangent
     if order != sorted(order) and swapped_order == sorted(swapped_order):
         operands, dimensions, order = operands[::-1], (dimensions[0][::-1], dimensions[1][::-1]), swapped_order
 
+    if all(jax.typeof(operand).sharding.mesh.empty for operand in operands):
+        operands, dimensions = _merge_leading_axes(operands, dimensions)
     sharding = sharding_of(aval)
     if sharding is not None:
         spec = sharding.spec
@@ -65,6 +68,18 @@ def _pull(site: Site, cotangent: Cotangent, other: Any, index: int) -> Cotangent
     value = cast(lax.transpose(product, np.argsort(order).tolist()), aval.dtype)
     rows = _mask_for(live, mine, theirs)
     return masked(keep_live(value, rows), rows)
+
+
+def _merge_leading_axes(operands: Any, dimensions: Any) -> tuple[Any, Any]:
+    """Contract over one axis rather than several leading ones, as the gradient of a layer's weights has.
+
+    XLA would merge them too, but by transposing a whole activation, together with whatever computes it.
+    """
+    (left, right), (batch, _) = dimensions
+    count = len(left)
+    if batch or count < 2 or not list(left) == list(right) == list(range(count)):
+        return operands, dimensions
+    return [lax.collapse(operand, 0, count) for operand in operands], (((0,), (0,)), ((), ()))
 
 
 def _mask_for(live: Any, side: Side, opposite: Side) -> Any:

@@ -19,6 +19,7 @@ from jax import Array, lax
 from jax.interpreters import ad, batching, mlir, xla
 
 from ... import _compat
+from ..waiting import will_be_partitioned
 from .formulation import total
 from .geometry import ROLES, Geometry, Role
 from .plan import Options, Step, plan
@@ -112,15 +113,9 @@ def _lower_stock(context: Any, *operands: Any, contraction: Contraction) -> Any:
 def _lower_for_cpu(context: Any, *operands: Any, contraction: Contraction) -> Any:
     if contraction.plain or not contraction.geometry.is_static:
         return _lower_stock(context, *operands, contraction=contraction)
-    partitioned = _will_be_partitioned(context.module_context.axis_context)
+    partitioned = will_be_partitioned(context.module_context.axis_context)
     local = context.replace(avals_in=[jax.core.ShapedArray(aval.shape, aval.dtype) for aval in context.avals_in])
     return mlir.lower_fun(functools.partial(contraction.fast, partitioned=partitioned))(local, *operands)
-
-
-def _will_be_partitioned(axis_context: Any) -> bool:
-    if isinstance(axis_context, mlir.SPMDAxisContext):
-        return any(size > 1 and name not in axis_context.manual_axes for name, size in axis_context.mesh.shape.items())
-    return getattr(axis_context, "num_devices", 1) > 1
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, contraction: Contraction) -> tuple[Any, Any]:

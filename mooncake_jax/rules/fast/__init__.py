@@ -1,9 +1,9 @@
 """Rules that exist only for speed. Without them every result is the same, to rounding."""
 
-
 # ruff: noqa: F401, I001
 from . import convolution
 from . import pooling
 from . import normalisation
 from . import softmax
 from . import attention
+from . import saving
