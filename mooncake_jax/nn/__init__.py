@@ -1,5 +1,16 @@
 """NNlib's operations under NNlib's names: batch first, channels last, indices from 0."""
 
-# ruff: noqa: F401
+# ruff: noqa: F403
+from .activations import *
+from .audio import *
 from .convolution import *
+from .ctc import *
+from .dense import *
+from .dropouts import *
 from .folding import *
+from .indexing import *
+from .padding import *
+from .resampling import *
+from .sampling import *
+
+__all__ = sorted(name for name, value in globals().items() if callable(value) and not name.startswith("_"))

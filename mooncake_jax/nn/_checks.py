@@ -88,6 +88,10 @@ def axes(where: str, name: str, value: Axes | None, ndim: int) -> tuple[int, ...
     return tuple(axis % ndim for axis in found)
 
 
+def axis(where: str, value: int, ndim: int) -> int:
+    return axes(where, "axis", integer(where, "axis", value, None), ndim)[0]
+
+
 def spatial_rank(where: str, name: str, array: Array, allowed: Collection[int] = (1, 2, 3)) -> int:
     """The number of axes between the batch and the channels."""
     if array.ndim - 2 not in allowed:
@@ -107,6 +111,20 @@ def known(value: Any) -> np.ndarray | None:
     return None if isinstance(value, jax.core.Tracer) else np.asarray(value)
 
 
+def require(where: str, condition: Any, message: str) -> None:
+    """Raise unless the condition holds everywhere, or is traced."""
+    holds = known(condition)
+    if holds is not None and not holds.all():
+        raise ValueError(f"{where}: {message}.")
+
+
+def key(where: str, value: Any) -> Array:
+    dtype = getattr(value, "dtype", np.dtype(object))
+    if dtype != np.uint32 and not jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        raise TypeError(f"{where}: key must be a PRNG key, such as jax.random.key(0), but got {value!r}.")
+    return value
+
+
 def probability(where: str, name: str, value: Any) -> Any:
     """A number in [0, 1]: a Python float, unless it is traced."""
     if np.ndim(value) != 0:
@@ -122,6 +140,13 @@ def broadcasts_to(where: str, name: str, array: Any, shape: Sequence[int]) -> No
     own = np.shape(array)
     if len(own) > len(shape) or any(size not in (1, wanted) for size, wanted in zip(own[::-1], shape[::-1])):
         raise ValueError(f"{where}: {name} has shape {own}, which does not broadcast to {tuple(shape)}.")
+
+
+def broadcast_together(where: str, *shapes: Sequence[int], what: str = "the arguments") -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ValueError(f"{where}: {what} do not broadcast together.") from None
 
 
 def inexact(value: ArrayLike) -> Array:
