@@ -106,9 +106,9 @@ def _debug_info(name: str) -> Any:
 
 def trace_to_jaxpr(function: Callable[..., Sequence[Any]], avals: Sequence[Aval]) -> tuple[Jaxpr, list[Any]]:
     """Trace a function from arrays to a list of arrays, uncached. Returns the jaxpr and its constants."""
-    wrapped = lu.wrap_init(function, debug_info=_debug_info(getattr(function, "__name__", "function")))
-    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(wrapped, list(avals))
-    return jaxpr, consts
+    # Not JAX's function for this, which refuses a reference as a result. One may be the residual of a custom rule.
+    with pe.TracebackScope():
+        return run_trace(start_trace(JaxprTrace, getattr(function, "__name__", "function")), function, avals)
 
 
 def start_trace(trace_type: Any, name: str) -> Any:
@@ -217,6 +217,16 @@ add_in_array = discharge._addupdate_discharge
 def inner_jaxprs(eqn: Eqn) -> list[Jaxpr]:
     groups = (value if isinstance(value, tuple) else (value,) for value in eqn.params.values())
     return [value for group in groups for value in group if is_jaxpr(value)]
+
+
+def optimization_barrier(arrays: Sequence[Any]) -> list[Any]:
+    """A barrier that leaves types alone. Inside ``shard_map``, 0.10's makes all its results vary alike."""
+    held = list(arrays)
+    for kind in dict.fromkeys(jax.typeof(array).mat for array in arrays):
+        chosen = [index for index, array in enumerate(arrays) if jax.typeof(array).mat == kind]
+        for index, value in zip(chosen, jax.lax.optimization_barrier([arrays[index] for index in chosen])):
+            held[index] = value
+    return held
 
 
 def shard_map_like(params: Any, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:

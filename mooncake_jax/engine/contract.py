@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import lax
 
 from .. import _compat
 from .._compat import Aval
 from ..errors import RuleError
 from ..program.ir import Op, Program, Var, dependents, splice
 from ..program.stage import stage
-from .cotangents import Cotangent, Masked, Pending, masked, unmask, vary_like
+from .cotangents import Cotangent, Masked, Pending, dense, masked, unmask, vary_like
 from .derivatives import Adjoint, Pushforward, Step
 from .registry import Rule, label
 from .site import Site
@@ -130,6 +131,10 @@ class Checker:
         return returned
 
     def _cotangent(self, cotangent: Cotangent, aval: Aval, what: str) -> Cotangent:
+        if cotangent is not None and (axes := _extra_axes(cotangent, aval)):
+            # Inside `shard_map`, each device has its own share of the cotangent of a value that they all hold.
+            whole = dense(cotangent, aval) if isinstance(cotangent, (Pending, Masked)) else cotangent
+            cotangent = lax.psum(whole, axes)
         if isinstance(cotangent, Pending):
             return Pending(self._cotangent(cotangent.base, aval, what), cotangent.updates)
         if isinstance(cotangent, Masked):
@@ -150,6 +155,16 @@ class Checker:
         if got.sharding != aval.sharding and aval.sharding.mesh.explicit_axes:
             value = jax.sharding.reshard(value, aval.sharding)
         return vary_like(value, aval)
+
+
+def _extra_axes(cotangent: Cotangent, aval: Aval) -> tuple[Any, ...]:
+    """The mesh axes over which a cotangent varies although its value does not."""
+    manual = aval.sharding.mesh.manual_axes
+    if not manual:
+        return ()
+    arrays = [leaf for leaf in jax.tree.leaves(cotangent) if isinstance(leaf, jax.Array)]
+    varying = {axis for array in arrays for axis in jax.typeof(array).mat.varying} - aval.mat.varying
+    return tuple(axis for axis in manual if axis in varying)
 
 
 def describe(value: Any) -> str:

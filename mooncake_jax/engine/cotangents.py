@@ -7,6 +7,7 @@ same pytree with avals for leaves is the cotangent's *form*, which is part of wh
 from __future__ import annotations
 
 import abc
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -158,10 +159,18 @@ def common_form(forms: Sequence[Cotangent], aval: Aval) -> Cotangent:
     if all(mask is None for mask in masks):
         return value
     shape = jnp.broadcast_shapes(*(mask for mask in masks if mask is not None))
-    spec = value.sharding.spec
-    axes = [None if size == 1 else axis for size, axis in zip(shape, spec.partitions)]
-    sharding = value.sharding.update(spec=jax.P(*axes))
-    return Masked(value, value.update(shape=shape, dtype=np.dtype(bool), sharding=sharding))
+    return Masked(value, value.update(shape=shape, dtype=np.dtype(bool), sharding=_mask_sharding(shape, value)))
+
+
+def _mask_sharding(shape: Sequence[int], aval: Aval) -> Any:
+    axes = [None if size == 1 else axis for size, axis in zip(shape, aval.sharding.spec.partitions)]
+    return aval.sharding.update(spec=jax.P(*axes))
+
+
+def mask_like(live: Any, shape: Sequence[int], aval: Aval) -> Any:
+    """``live`` broadcast to ``shape``, and sharded like the value of type ``aval`` that it is a mask for."""
+    live = jnp.broadcast_to(live, shape)
+    return jax.sharding.reshard(live, _mask_sharding(shape, aval)) if aval.sharding.mesh.explicit_axes else live
 
 
 def _mask_shape(form: Cotangent, aval: Aval) -> tuple[int, ...] | None:
@@ -177,10 +186,15 @@ def to_form(cotangent: Cotangent, form: Cotangent, aval: Aval) -> Cotangent:
     if not isinstance(form, Masked):
         return None if form is None else dense(cotangent, aval)
     value, live = (zeros(form.value), False) if cotangent is None else unmask(settle(cotangent, aval))
-    live = jnp.broadcast_to(True if live is None else live, form.live.shape)
-    if form.value.sharding.mesh.explicit_axes:
-        live = jax.sharding.reshard(live, form.live.sharding)
+    live = mask_like(True if live is None else live, form.live.shape, form.value)
     return Masked(value, vary_like(live, form.value))
+
+
+def on_mesh_of(aval: Aval) -> contextlib.AbstractContextManager[Any]:
+    """The context in which to compute with values of this type, which ``auto_axes`` and its like may have left."""
+    mesh = aval.sharding.mesh
+    is_elsewhere = not mesh.empty and not jax.sharding.get_abstract_mesh().empty
+    return jax.sharding.use_abstract_mesh(mesh) if is_elsewhere else contextlib.nullcontext()
 
 
 def vary_like(value: Any, aval: Aval) -> Any:

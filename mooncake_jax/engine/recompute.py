@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 
 import jax
-from jax import lax
 
+from .. import _compat
 from ..program.ir import Atom, Op, Program, Var, free_variables, rename, splice
 from ..program.stage import stage
 from .derivatives import Adjoint
@@ -40,5 +40,5 @@ def recompute(adjoint: Adjoint, may_repeat: Callable[[Op], bool], *, barrier: bo
 
 def hold(ops: list[Op], variables: Sequence[Var]) -> list[Atom]:
     """Append an optimisation barrier: none of the values that it returns is ready before all are."""
-    program, _ = stage(lax.optimization_barrier, [var.aval for var in variables])
+    program, _ = stage(_compat.optimization_barrier, [var.aval for var in variables])
     return splice(ops, program, variables)

@@ -131,6 +131,7 @@ class _Totals:
         key = (function, tree, avals, *static.values(), _compat.trace_context())
         staged = self._helpers.get(key)
         if staged is None:
-            staged = stage(functools.partial(function, **static), *tree.unflatten(avals), inline=False)
+            with cotangents.on_mesh_of([*static.values(), *avals][0]):
+                staged = stage(functools.partial(function, **static), *tree.unflatten(avals), inline=False)
             self._helpers.put(key, staged)
         return staged[1].unflatten(splice(self.ops, staged[0], atoms, source))

@@ -4,12 +4,13 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from .._compat import Aval
-from ..engine.cotangents import Cotangent, dense_form, masked, unmask, zeros
+from ..engine.cotangents import Cotangent, dense_form, mask_like, masked, unmask, zeros
 from ..engine.site import Site
 from .define import linear, sharding_of
 
@@ -41,15 +42,20 @@ def reshape_mask(live: Any, before: Shape, after: Shape) -> Any:
     return live.reshape([size if run in varying else 1 for run, size in zip(new_runs, after)])
 
 
+def _reshaped(cotangent: Cotangent, before: Shape, after: Shape, sharding: Any) -> Cotangent:
+    def reshape(x: Any) -> Any:
+        return lax.reshape(x, after, out_sharding=sharding)
+
+    if sharding is None or not any(sharding.spec.partitions):
+        return move(cotangent, reshape, lambda live: reshape_mask(live, before, after))
+    # Only the value's sharding is known, so its mask is given the same shape.
+    return move(cotangent, reshape, lambda live: reshape(jnp.zeros_like(cotangent.value, bool) | live))
+
+
 def _reshape(site: Site, cotangent: Cotangent) -> list[Cotangent]:
     (aval,), (result,), order = site.avals, site.out_avals, site.params.get("dimensions")
     shape = aval.shape if order is None else [aval.shape[axis] for axis in order]
-    sharding = sharding_of(aval) if order is None else None
-    cotangent = move(
-        cotangent,
-        lambda value: lax.reshape(value, shape, out_sharding=sharding),
-        lambda live: reshape_mask(live, result.shape, shape),
-    )
+    cotangent = _reshaped(cotangent, result.shape, shape, sharding_of(aval) if order is None else None)
     return [cotangent if order is None else _permute_back(cotangent, order)]
 
 
@@ -81,13 +87,11 @@ def _tile(site: Site, cotangent: Cotangent) -> list[Cotangent]:
     (aval,), (result,) = site.avals, site.out_avals
     interleaved = [size for pair in zip(site.params["reps"], aval.shape) for size in pair]
     copies = list(range(0, len(interleaved), 2))
-    return [
-        move(
-            cotangent,
-            lambda value: lax.reduce_sum(value.reshape(interleaved), copies),
-            lambda live: lax.reduce_or(reshape_mask(live, result.shape, interleaved), copies),
-        )
-    ]
+    sharding = sharding_of(aval)
+    if sharding is not None:
+        sharding = sharding.update(spec=jax.P(*(part for axes in sharding.spec.partitions for part in (None, axes))))
+    apart = _reshaped(cotangent, result.shape, interleaved, sharding)
+    return [move(apart, lambda value: lax.reduce_sum(value, copies), lambda live: lax.reduce_or(live, copies))]
 
 
 def _split_into(cotangent: Cotangent, sizes: Sequence[int], axis: int) -> list[Cotangent]:
@@ -106,7 +110,7 @@ def _join(cotangents: Sequence[Cotangent], avals: Sequence[Aval], axis: int) -> 
     shapes = [[1 if i == axis else size for i, size in enumerate(jnp.shape(live))] for live in masks]
     common = jnp.broadcast_shapes((1,) * value.ndim, *shapes)
     each = zip(masks, avals)
-    pieces = [jnp.broadcast_to(live, (*common[:axis], aval.shape[axis], *common[axis + 1 :])) for live, aval in each]
+    pieces = [mask_like(live, (*common[:axis], aval.shape[axis], *common[axis + 1 :]), aval) for live, aval in each]
     return masked(value, lax.concatenate(pieces, axis))
 
 
