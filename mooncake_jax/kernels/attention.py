@@ -38,7 +38,7 @@ class Inputs(NamedTuple):
     value: Array
     bias: Array | None = None
     dropout: Sequence[Array] = ()
-    mask_operands: Sequence[Array] = ()
+    mask_operands: Sequence[Any] = ()
 
 
 @dataclass(frozen=True)
@@ -112,8 +112,9 @@ def attention_pullback(
         dscores = weights * (dweights - tile.rows(mean_slope))
         if mask is not None:
             dscores = jnp.where(mask, dscores, 0)
-        dkey = tile.widen(dscores.mT @ query, inputs.key, -2)
-        dvalue = tile.widen(_dropped(tile, weights, inputs).mT @ dmixed, inputs.value, -2)
+        # These two come out transposed, so that XLA transposes the small operand and not the tile.
+        dkey = tile.widen(query.mT @ dscores, inputs.key.shape[-2])
+        dvalue = tile.widen(dmixed.mT @ _dropped(tile, weights, inputs), inputs.value.shape[-2])
         dbias = tile.sum_into(dscores, inputs.bias) if by_bias and inputs.bias is not None else None
         return dscores @ key * scoring.scale, (dkey, dvalue, dbias)
 
@@ -124,14 +125,14 @@ def attention_pullback(
     if live is not None:
         query, dmixed, mean_slope = (jnp.where(live, a, 0) for a in (inputs.query, dmixed, mean_slope))
         inputs = inputs._replace(query=query)
-    sums_like = (inputs.key, inputs.value, inputs.bias if by_bias else None)
+    sums_like = (inputs.key.mT, inputs.value.mT, inputs.bias if by_bias else None)
     per_query = (saved.peak, dmixed, mean_slope, live)
-    dquery, sums = _over_tiles(pull_back, saved.causal, inputs, *per_query, sums_like=sums_like)
-    return tuple(d if d is None else d.astype(a.dtype) for d, a in zip((dquery, *sums), originals))
+    dquery, (dkey, dvalue, dbias) = _over_tiles(pull_back, saved.causal, inputs, *per_query, sums_like=sums_like)
+    return tuple(d if d is None else d.astype(a.dtype) for d, a in zip((dquery, dkey.mT, dvalue.mT, dbias), originals))
 
 
 def is_causal(bias: Any, mask_operands: Sequence[Any], scoring: Scoring, queries: int, keys: int) -> Any:
-    """Whether no key beyond the diagonal has any weight. A query that sees no key weighs them all alike.
+    """Whether no key beyond the diagonal has any weight. A query that sees no key may weigh them all alike.
 
     If the bias and the mask's operands are NumPy arrays, the answer is found at once.
     """
@@ -143,7 +144,8 @@ def is_causal(bias: Any, mask_operands: Sequence[Any], scoring: Scoring, queries
         penalty, _ = _scores(_Tile(first_row, height, keys), np.zeros(keys), bias, mask_operands, scoring, xp)
         diagonal = first_row + np.arange(height, dtype=np.int32)[:, None] + max(keys - queries, 0)
         future = xp.where(np.arange(keys, dtype=np.int32) > diagonal, penalty, -np.inf)
-        return (future.max(-1) < penalty.max(-1) - HOPELESS_GAP).all()
+        highest = future.max(-1)
+        return ((highest < penalty.max(-1) - HOPELESS_GAP) | ((highest == -np.inf) & scoring.zero_if_all_masked)).all()
 
     first_rows = np.minimum(np.arange(0, queries, height, dtype=np.int32), queries - height)
     return all(map(hides_the_future, first_rows.tolist())) if known else lax.map(hides_the_future, first_rows).all()
@@ -176,16 +178,14 @@ class _Tile:
         """The tile's part of an array with an entry per score."""
         return self.rows(a[..., : self.width])
 
-    def widen(self, part: Array, whole: Array, axis: int) -> Array:
-        """Pad with zeros for the keys that the tile does not reach."""
-        padding = [(0, 0)] * part.ndim
-        padding[axis] = (0, whole.shape[axis] - part.shape[axis])
-        return jnp.pad(part, padding)
+    def widen(self, part: Array, keys: int) -> Array:
+        """Pad the last axis with zeros for the keys that the tile does not reach."""
+        return jnp.pad(part, [(0, 0)] * (part.ndim - 1) + [(0, keys - part.shape[-1])])
 
     def sum_into(self, part: Array, whole: Array) -> Array:
         """The transpose of `entries`, and of the broadcast that follows it."""
         part = part.sum([axis for axis, n in enumerate(whole.shape) if n == 1], keepdims=True)
-        part = self.widen(part, whole, -1)
+        part = self.widen(part, whole.shape[-1])
         if part.shape == whole.shape:
             return part
         return lax.dynamic_update_slice_in_dim(jnp.zeros_like(whole), part, self.first_row, whole.ndim - 2)
@@ -198,7 +198,7 @@ def _scores(
     scores = products if bias is None else products + tile.entries(bias)
     if scoring.mask is None:
         return scores, None
-    mask = scoring.mask(*map(tile.entries, mask_operands))
+    mask = scoring.mask(*jax.tree.map(tile.entries, mask_operands))
     return xp.where(mask, scores, scoring.fill), mask
 
 
@@ -258,35 +258,37 @@ def _over_tiles(visit: _Visit, causal: bool | Array, inputs: Inputs, *others: An
         batch, heads = inputs.query.shape[:2]
         room = TILE_SCORES // (batch * bands[0].first_rows.step * bands[-1].width)
         group = max(n for n in range(1, heads + 1) if heads % n == 0 and n <= max(room, 1))
-        return _over_heads(functools.partial(_over_rows, visit, bands), heads, group, (inputs, *others), sums_like)
+        return _over_heads(functools.partial(_over_rows, visit, bands), group, (inputs, *others), sums_like)
 
     if isinstance(causal, bool):
         return cover(causal=causal)
     return lax.cond(causal, lambda: cover(causal=True), lambda: cover(causal=False))
 
 
-def _over_heads(work: _Visit, heads: int, group: int, arrays: Any, sums_like: Any) -> tuple[Any, Any]:
+def _over_heads(work: _Visit, group: int, arrays: Any, sums_like: Any) -> tuple[Any, Any]:
     """Run `work(arrays, zeros)` on `group` heads at a time. An array with one head is shared by all."""
-    if group == heads > 1:
-        return work(arrays, jax.tree.map(jnp.zeros_like, sums_like))
-    # XLA copies the operands of a product whose batch has an axis of size 1, so a lone head has no axis.
-    head_axis = (group,) if group > 1 else ()
+    batch, heads = arrays[0].query.shape[:2]
+    # XLA copies the operands of a product whose batch has an axis of size 1, so tiles have no such axis.
+    lone_axes = [axis for axis, n in enumerate((batch, group)) if n == 1]
 
     def by_group(a: Array) -> Array | None:
-        return a.reshape(len(a), -1, *head_axis, *a.shape[2:]).swapaxes(0, 1) if a.shape[1] == heads else None
+        return a.reshape(len(a), -1, group, *a.shape[2:]).swapaxes(0, 1) if a.shape[1] == heads > group else None
 
-    def shared(a: Array) -> Array:
-        return a if head_axis else a[:, 0]
+    def step(parts: Any) -> tuple[Any, Any]:
+        own = lambda whole, part: lax.squeeze(whole if part is None else part, lone_axes)
+        local_arrays, local_sums = jax.tree.map(own, (arrays, sums_like), parts)
+        return jax.tree.map(
+            lambda a: lax.expand_dims(a, lone_axes), work(local_arrays, jax.tree.map(jnp.zeros_like, local_sums))
+        )
 
     def joined(groups: Array) -> Array:
         return groups.swapaxes(0, 1).reshape(groups.shape[1], heads, *groups.shape[-2:])
 
-    def step(parts: Any) -> tuple[Any, Any]:
-        local = jax.tree.map(lambda whole, part: shared(whole) if part is None else part, (arrays, sums_like), parts)
-        return work(local[0], jax.tree.map(jnp.zeros_like, local[1]))
-
-    rows, sums = lax.map(step, jax.tree.map(by_group, (arrays, sums_like)))
-    total = lambda like, groups: joined(groups) if like.shape[1] == heads else groups.sum(0).reshape(like.shape)
+    parts = jax.tree.map(by_group, (arrays, sums_like))
+    if group == heads:
+        return step(parts)
+    rows, sums = lax.map(step, parts)
+    total = lambda like, groups: joined(groups) if like.shape[1] == heads else groups.sum(0)
     return jax.tree.map(joined, rows), jax.tree.map(total, sums_like, sums)
 
 

@@ -146,11 +146,13 @@ def extreme_pool(x: Array, window: Window, *, largest: bool) -> tuple[Array, lis
     return x, winners
 
 
-def sum_pool(x: Array, window: Window) -> Array:
-    """The sum of each window."""
-    for stage in window.stages():
-        x = functools.reduce(lax.add, _taps(x, stage, 0))
-    return x
+def sum_pool(x: Array, *, window: Window) -> Array:
+    return _fold(x, window, lax.add, 0)
+
+
+def max_pool(x: Array, *, window: Window) -> Array:
+    """The maxima alone, for when no derivative is wanted."""
+    return _fold(x, window, lax.max, -np.inf)
 
 
 def pick(x: Array, window: Window, winners: Sequence[Array]) -> Array:
@@ -166,6 +168,12 @@ def spread(dy: Array, window: Window, winners: Sequence[Array] | None = None) ->
     for i in reversed(range(len(stages))):
         dy = _spread(dy, stages[i], None if winners is None else winners[i])
     return dy
+
+
+def _fold(x: Array, window: Window, combine: Callable[[Array, Array], Array], fill: float) -> Array:
+    for stage in window.stages():
+        x = functools.reduce(combine, _taps(x, stage, fill))
+    return x
 
 
 def _taps(x: Array, window: Window, fill: float) -> Iterator[Array]:

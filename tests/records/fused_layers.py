@@ -1,4 +1,4 @@
-"""The fused ops of normalisation and attention, at the least sizes that their patterns accept."""
+"""The fused ops of normalisation, softmax and attention, at the least sizes that their patterns accept."""
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ def attention(q, k, v):
 
 
 RECORDS = [
+    Record("softmax", jax.nn.softmax, [(normal(128, 32),)], lambda x: scipy.special.softmax(x, -1)),
+    Record("sum_of_exponentials", jax.nn.log_softmax, [(normal(128, 32),)], lambda x: scipy.special.log_softmax(x, -1)),
     Record(
         "sum_of_squares scale_and_shift", layer_norm, [(normal(128, 32), normal(32), normal(32, seed=1))], layer_norm
     ),

@@ -1,7 +1,5 @@
 """Window reductions, plain and fast, against a loop over the windows in NumPy."""
 
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -101,7 +99,7 @@ def test_discarded_elements_do_not_touch_the_gradient(config):
     np.testing.assert_array_equal(masked, [np.inf, 0.25, 0, 0, 0])
 
 
-@pytest.mark.parametrize(("kind", "config"), itertools.product(["max", "sum"], CONFIGS))
+@pytest.mark.parametrize(("kind", "config"), [(kind, config) for kind in ("max", "sum") for config in CONFIGS])
 def test_a_window_that_does_not_fit_gives_a_zero_gradient(kind, config):
     x = np.ones((2, 3), np.float32)
     got = mj.grad(lambda x: pool(kind, simple(x.shape, (1, 5), (1, 1)))(x).sum(), config=config)(x)
@@ -126,4 +124,4 @@ def test_a_gpu_gets_the_stock_ops():
     x = np.zeros((2, 6, 3), np.float32)
     module = cuda_module(pool("max", simple(x.shape, (1, 2, 1), (1, 2, 1))), x)
     assert "select_and_scatter" in module
-    assert "i8>" not in module
+    assert "remainder" not in module

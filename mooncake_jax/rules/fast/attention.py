@@ -93,7 +93,15 @@ class _Match:
         masks = [self._condition(mask, self.mask_operands) for mask in self.scores.masks]
         self.mask = functools.reduce(lambda a, b: Formula("and", np.dtype(bool), (a, b)), masks) if masks else None
         self.dropout_operands: list[View] = []
-        self.kept = [self._condition(kept, self.dropout_operands) for kept in weights.kept]
+        self.fill = -math.inf if self.scores.fill is None else self.scores.fill
+        # Selecting the weights by the mask as well is how a query that sees no key is made zero.
+        hidden, kept = (
+            [(view.source(graph), keeps) for view, keeps in each] for each in (self.scores.masks, weights.kept)
+        )
+        self.masks_again = bool(hidden) and set(hidden) <= set(kept) and self.fill < -kernels.HOPELESS_GAP
+        if self.masks_again:
+            self.fill, kept = -math.inf, [condition for condition in kept if condition not in hidden]
+        self.kept = [self._condition(condition, self.dropout_operands) for condition in kept]
         self.factors = [(view.source(graph), divides) for view, divides in weights.factors]
         self.scale, self.query_factors = 1.0, []
         for view, divides in self.scores.factors:
@@ -115,15 +123,6 @@ class _Match:
     @property
     def lengths(self) -> tuple[int, int]:
         return self.frame.shape[self.roles.query_axis], self.frame.shape[self.roles.key_axis]
-
-    @property
-    def masks_again(self) -> bool:
-        """Whether the mask also selects the weights, which is how a query that sees no key is made zero."""
-        sources = [
-            [(view.source(self.graph), keeps) for view, keeps in each]
-            for each in (self.scores.masks, self.weights.kept)
-        ]
-        return bool(sources[0]) and set(sources[0]) <= set(sources[1])
 
     def suits_tiles(self) -> bool:
         roles, graph = self.roles, self.graph
@@ -155,8 +154,7 @@ class _Match:
         )
 
     def _bare_scoring(self) -> Scoring:
-        fill = -math.inf if self.scores.fill is None else self.scores.fill
-        return Scoring(self.scale, self.mask, fill, zero_if_all_masked=self.masks_again)
+        return Scoring(self.scale, self.mask, self.fill, zero_if_all_masked=self.masks_again)
 
     def _is_causal(self) -> bool | None:
         """``None`` if that is plausible, but only the data can tell."""

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ...engine.cotangents import Cotangent, keep_live, masked, unmask
-from ...engine.registry import built_in, pattern
+from ...engine.registry import TARGET_PARAM, built_in, pattern
 from ...engine.site import Site
 from ...kernels import normalisation as kernels
 from ...kernels import sums
@@ -209,6 +209,12 @@ _KEEP_NAN = frozenset(
 )
 
 
+def _is_activation(op: Op) -> bool:
+    """One of JAX's own, or an elementwise primitive of one array. Dropout takes a mask as well."""
+    is_elementwise = getattr(op.params.get(TARGET_PARAM), "elementwise", False)
+    return jax_function(op) is not None or (is_elementwise and sum(atom.aval.size > 1 for atom in op.inputs) == 1)
+
+
 def _keeps_every_nan(graph: Graph, start: Atom, most_values: int = 64) -> bool:
     """Whether a NaN in ``start`` must reach the next product or convolution, where masks of single elements end."""
     pending, reached, cases = [start], {start}, set()
@@ -222,7 +228,7 @@ def _keeps_every_nan(graph: Graph, start: Atom, most_values: int = 64) -> bool:
                 continue
             if op.name == "select_n":  # harmless if every case has the NaN, as in a leaky relu
                 cases.update(op.inputs[1:])
-            elif op.name not in _KEEP_NAN and jax_function(op) is None:
+            elif op.name not in _KEEP_NAN and not _is_activation(op):
                 return False
             reached.update(outputs)
             pending.extend(outputs)

@@ -53,4 +53,4 @@ def summed_slices(site: Site) -> Callable[..., Any] | None:
     def pullback(cotangent: Any) -> list[Any]:
         return [spread_cotangent(lambda dy: pooling.spread(dy, window), cotangent, discards=window.has_gaps)]
 
-    return lambda x: (pooling.sum_pool(x, window), pullback)
+    return lambda x: (pooling.sum_pool(x, window=window), pullback)

@@ -1,7 +1,7 @@
 """Softmax, its logarithm and cross-entropy.
 
-With the two patterns here, the cross-entropy of integer labels keeps only the logits, and its pullback is one
-pass that turns them into their cotangent. ``softmax_logits`` finds a softmax for the attention pattern.
+The cross-entropy of integer labels keeps only the logits, and its pullback is one
+pass that turns them into their cotangent. A softmax keeps only its result.
 """
 
 import math
@@ -19,7 +19,7 @@ from ...program.ir import Atom, Op
 from ...program.patterns import Graph, Rewrite, fused, jax_function
 from ...program.read import program_of
 from ..define import unbroadcast
-from .views import View, broadcast_operand, deviation, is_large_real, is_private
+from .views import View, arrange, broadcast_operand, deviation, is_large_real, is_private
 
 
 @fused("sum_of_exponentials")
@@ -64,7 +64,7 @@ def recomputed_exponentials(site: Site) -> Callable[..., Any] | None:
 
 @pattern("gather")
 def picked_log_probabilities(op: Op, graph: Graph) -> Rewrite | None:
-    """``(x - peak - log_total)[labels]`` as ``x[labels] - peak - log_total``, so that only ``x`` has a large cotangent."""
+    """``(x - peak - log_total)[labels]`` as ``x[labels] - peak - log_total``: only ``x`` has a large cotangent."""
     x, labels = op.inputs
     params, frame = op.params, View.of(x)
     fills = params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
@@ -93,13 +93,47 @@ def _has_one_per_row(shift: View, frame: View, slice_sizes: tuple[int, ...]) -> 
     return len(missing) == 1 and slice_sizes[min(missing)] == 1
 
 
+@fused("softmax")
+def _softmax(x: Any, *, axes: tuple[int, ...]) -> Any:
+    return kernels.softmax(x, axes)
+
+
+@pattern("div", "custom_jvp_call")
+def whole_softmax(op: Op, graph: Graph) -> Rewrite | None:
+    out = op.outputs[0]
+    found = softmax_logits(graph, View.of(out)) if is_large_real(out, sums.LEAST_SIZE) else None
+    if found is None or found[0].atom.aval.dtype != out.aval.dtype:
+        return None
+    logits, axes = found[0], tuple(sorted(found[1]))
+    return Rewrite([logits.atom], lambda x: _softmax(arrange(x, logits.axes, range(out.aval.ndim)), axes=axes))
+
+
+@built_in("reverse", "softmax", fast=True, masks=True)
+def saved_probabilities(site: Site) -> Callable[..., Any] | None:
+    if site.platform != "cpu":
+        return None
+    axes = site.params["axes"]
+
+    def rule(x: Any) -> Any:
+        y = kernels.softmax(x, axes)
+
+        def pullback(cotangent: Cotangent) -> list[Cotangent]:
+            dy, live = unmask(cotangent)
+            rows = None if live is None else live.any(axes, keepdims=True)
+            return [masked(keep_live(kernels.softmax_pullback(y, dy, axes), rows), rows)]
+
+        return y, pullback
+
+    return rule
+
+
 def softmax_logits(graph: Graph, weights: View) -> tuple[View, frozenset[int]] | None:
     """The logits, and the axes of the frame that are normalised, if ``weights`` is a softmax."""
     op = graph.producer(weights.atom, "div", "custom_jvp_call")
     if op is None:
         return None
     if op.name == "custom_jvp_call":
-        if jax_function(op) != "nn/functions.py:_softmax":
+        if jax_function(op) not in ("nn/functions.py:_softmax", "ops/special.py:_softmax"):
             return None
         body = program_of(op.params["call_jaxpr"])
         found = softmax_logits(Graph(body, body.inputs[:1]), View(body.outputs[0], weights.axes))

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import mooncake_jax as mj
+from mooncake_jax.api.traced import for_platform
 from mooncake_jax.engine import reverse
+from tests.nn.oracle import saved_bytes
 
 PLAIN = mj.Config(fast_rules=False)
 
@@ -70,3 +72,9 @@ def cuda_module(function, *args):
     """The text of the gradient as it is lowered for a GPU."""
     jitted = jax.jit(lambda *args: gradient(weighted(function), args))
     return jitted.trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def saved_on_cpu(function, *args):
+    """The bytes that the pullback keeps. Under a trace it would also have room for another platform's."""
+    with for_platform("cpu"):
+        return saved_bytes(function, *args)

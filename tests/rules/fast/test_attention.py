@@ -95,7 +95,7 @@ SPELLINGS = {
     "more keys than queries": (masking(np.tri(7, T, T - 7, bool)), [(B, 7, H, D), *QKV[1:]], CAUSAL),
     "a query that sees nothing": (masking(LOWER & (np.arange(T) != 1)[:, None]), QKV, EVERY),
     "a fill that is not hopeless": (masking(LOWER, -3.0), QKV, EVERY),
-    "masked twice": (masked_twice, QKV, EVERY),
+    "masked twice": (masked_twice, QKV, CAUSAL),
     "causal, as it turns out": (mask_from_data(9), QKV, LOOK),
     "not causal, as it turns out": (mask_from_data(0), QKV, LOOK),
 }
@@ -192,9 +192,8 @@ def test_no_array_grows_with_the_square_of_the_length(monkeypatch):
     monkeypatch.undo()
     length = 4096
     shapes = [jax.ShapeDtypeStruct((1, length, 2, 8), np.float32)] * 3
-    compiled = (
-        jax.jit(lambda *args: gradient(weighted(SPELLINGS["jax.nn"][0]), args), backend="cpu").lower(*shapes).compile()
-    )
+    traced = jax.jit(lambda *args: gradient(weighted(SPELLINGS["jax.nn"][0]), args)).trace(*shapes)
+    compiled = traced.lower(lowering_platforms=("cpu",)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < length**2
 
 

@@ -1,0 +1,95 @@
+"""Softmax and its relatives, over one axis or several at once.
+
+Entries of plus infinity share all the mass equally. The pullbacks are the transposes of these forward rules, so each
+keeps one array, the probabilities, and knows which rows its caller discards.
+"""
+
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from ..api.primitive import built_in_primitive
+from ..api.rules import frule
+from ..engine.registry import BUILT_IN
+from . import _checks
+from ._checks import Axes
+
+__all__ = ["logsoftmax", "logsumexp", "softmax"]
+
+
+def softmax(x: ArrayLike, *, axis: Axes | None = -1) -> Array:
+    """``exp(x) / exp(x).sum(axis)``, without overflow. Where every entry is minus infinity it is NaN."""
+    return _apply("softmax", _softmax, x, axis)[0]
+
+
+def logsoftmax(x: ArrayLike, *, axis: Axes | None = -1) -> Array:
+    """The logarithm of ``softmax``, accurate where that underflows."""
+    return _apply("logsoftmax", _logsoftmax, x, axis)[0]
+
+
+def logsumexp(x: ArrayLike, *, axis: Axes | None = None, keepdims: bool = False) -> Array:
+    """``log(exp(x).sum(axis))``, without overflow, over all axes by default.
+
+    Where every entry is minus infinity, or there is none, it is minus infinity and its derivative is zero.
+    """
+    y, axes = _apply("logsumexp", _logsumexp, x, axis)
+    return y if keepdims else lax.squeeze(y, axes)
+
+
+def _apply(name: str, function: Callable[..., Array], x: ArrayLike, axis: Axes | None) -> tuple[Array, tuple[int, ...]]:
+    where = _checks.describe(name, x=x)
+    x = _checks.real(where, "x", x)
+    axes = tuple(sorted(_checks.axes(where, "axis", axis, x.ndim)))
+    return function(_checks.widened(x), axes=axes).astype(x.dtype), axes
+
+
+def _shifted(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """``x - peak``, which is 0 for an infinite peak itself, and the peak."""
+    peak = x.max(axes, keepdims=True, initial=jnp.finfo(x.dtype).min)
+    return jnp.where(x == np.inf, 0, x - peak), peak
+
+
+@built_in_primitive()
+def _softmax(x: Array, *, axes: tuple[int, ...]) -> Array:
+    terms = jnp.exp(_shifted(x, axes)[0])
+    return terms / terms.sum(axes, keepdims=True)
+
+
+@frule(_softmax, rules=BUILT_IN)
+def softmax_slope(primals: Sequence[Array], tangents: Sequence[Array], *, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    y, (t,) = _softmax(*primals, axes=axes), tangents
+    return y, y * (t - (y * t).sum(axes, keepdims=True))
+
+
+@built_in_primitive()
+def _logsoftmax(x: Array, *, axes: tuple[int, ...]) -> Array:
+    shifted, _ = _shifted(x, axes)
+    return shifted - jnp.log(jnp.exp(shifted).sum(axes, keepdims=True))
+
+
+@frule(_logsoftmax, rules=BUILT_IN)
+def logsoftmax_slope(
+    primals: Sequence[Array], tangents: Sequence[Array], *, axes: tuple[int, ...]
+) -> tuple[Array, Array]:
+    y, (t,) = _logsoftmax(*primals, axes=axes), tangents
+    return y, t - (jnp.exp(y) * t).sum(axes, keepdims=True)
+
+
+@built_in_primitive()
+def _logsumexp(x: Array, *, axes: tuple[int, ...]) -> Array:
+    shifted, peak = _shifted(x, axes)
+    return peak + jnp.log(jnp.exp(shifted).sum(axes, keepdims=True))
+
+
+@frule(_logsumexp, rules=BUILT_IN)
+def logsumexp_slope(
+    primals: Sequence[Array], tangents: Sequence[Array], *, axes: tuple[int, ...]
+) -> tuple[Array, Array]:
+    (x,), (t,) = primals, tangents
+    y = _logsumexp(x, axes=axes)
+    massless = y == -np.inf
+    weights = jnp.where(massless, 0, _softmax(jnp.where(massless, 0, x), axes=axes))
+    return y, (weights * t).sum(axes, keepdims=True)
