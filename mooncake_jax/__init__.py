@@ -20,13 +20,14 @@ from .api.rules import Signature, from_jax, frule, overlay, rrule, staged_frule,
 from .api.transforms import grad, jvp, linearize, value_and_grad, vjp
 from .config import Config
 from .engine.registry import RuleSet
-from .errors import CacheMismatchError, MissingRuleError, MooncakeError, NonFiniteError, RuleError
+from .errors import CacheMismatchError, LoopMemoryError, MissingRuleError, MooncakeError, NonFiniteError, RuleError
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CacheMismatchError",
     "Config",
+    "LoopMemoryError",
     "MissingRuleError",
     "MooncakeError",
     "NonFiniteError",

@@ -19,3 +19,7 @@ class RuleError(MooncakeError, TypeError):
 
 class NonFiniteError(MooncakeError, FloatingPointError):
     """With ``Config(debug=True)``, a result was NaN or infinite."""
+
+
+class LoopMemoryError(MooncakeError, MemoryError):
+    """A loop cannot be reversed within ``Config.loop_memory``."""

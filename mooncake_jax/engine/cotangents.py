@@ -134,7 +134,7 @@ def settle(cotangent: Cotangent, aval: Aval) -> Cotangent:
     for kind, updates in itertools.groupby(cotangent.updates, type):
         total = kind.add_all(total, list(updates))
     if live is not None:
-        live = jnp.zeros_like(total, bool) | live
+        live = live if jnp.shape(live) == total.shape != () else jnp.zeros_like(total, bool) | live
         for update in cotangent.updates:
             live = update.mark(live)
     return masked(total, live)

@@ -7,3 +7,5 @@ from . import custom
 from . import high_level
 from . import wrappers
 from . import shard_map
+from . import cond
+from . import loops

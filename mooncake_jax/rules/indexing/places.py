@@ -27,10 +27,7 @@ Mode = lax.GatherScatterMode
 # More static slices than this, none with more elements than that, are added by one scatter.
 _MANY_SLICES = 16
 _TINY_SLICE = 32
-
-
-def _static() -> Any:
-    return dataclasses.field(metadata={"static": True})
+_STATIC = {"static": True}
 
 
 def is_small_part(part: Any, whole: Any) -> bool:
@@ -51,8 +48,8 @@ class Place(abc.ABC):
 class Slice(Place):
     """What ``lax.slice`` reads."""
 
-    starts: Shape = _static()
-    strides: Shape = _static()
+    starts: Shape = dataclasses.field(metadata=_STATIC)
+    strides: Shape = dataclasses.field(metadata=_STATIC)
 
     def add(self, buffer: Any, value: Any) -> Any:
         spans = [size and (size - 1) * stride + 1 for size, stride in zip(value.shape, self.strides)]
@@ -72,7 +69,7 @@ class Window(Place):
     """What ``lax.dynamic_slice`` reads: a block whose corner is moved, if need be, to keep it inside the array."""
 
     starts: Sequence[Any]
-    shape: Shape = _static()
+    shape: Shape = dataclasses.field(metadata=_STATIC)
 
     def read(self, buffer: Any, like: Aval | None = None) -> Any:
         return lax.dynamic_slice(buffer, self.starts, self.shape, allow_negative_indices=False)
@@ -93,11 +90,11 @@ class Indexed(Place):
     """What ``lax.gather`` reads: windows that may overlap. One out of bounds is moved inside, or else dropped."""
 
     indices: Any
-    numbers: lax.GatherDimensionNumbers = _static()
-    sizes: Shape = _static()  # of one window, along each axis of the array
-    clips: bool = _static()
-    is_sorted: bool = _static()
-    is_unique: bool = _static()
+    numbers: lax.GatherDimensionNumbers = dataclasses.field(metadata=_STATIC)
+    sizes: Shape = dataclasses.field(metadata=_STATIC)  # of one window, along each axis of the array
+    clips: bool = dataclasses.field(metadata=_STATIC)
+    is_sorted: bool = dataclasses.field(metadata=_STATIC)
+    is_unique: bool = dataclasses.field(metadata=_STATIC)
 
     @staticmethod
     def of_gather(indices: Any, params: Any) -> Indexed:
@@ -193,7 +190,7 @@ class Part(Update):
         return self.place.add(buffer, self.value)
 
     def mark(self, live: Any) -> Any:
-        return self.place.add(live, jnp.zeros_like(self.value, bool) | self.live)
+        return self.place.add(live, _full_mask(self.live, self.value))
 
     @classmethod
     def add_all(cls, buffer: Any, updates: Sequence[Part]) -> Any:
@@ -246,7 +243,7 @@ def cotangent_at(place: Window | Indexed, cotangent: Cotangent, like: Aval) -> C
     value, live = unmask(cotangent)
     if live is not None:
         is_uniform = all(size == 1 for size in live.shape)
-        live = live.reshape(()) if is_uniform else place.read(jnp.zeros_like(value, bool) | live, like)
+        live = live.reshape(()) if is_uniform else place.read(_full_mask(live, value), like)
     return masked(place.read(value, like), both(live, place.in_bounds(value.shape), like.ndim))
 
 
@@ -259,4 +256,6 @@ def overwritten(place: Window | Indexed, cotangent: Cotangent, part: Cotangent) 
 
 
 def _full_mask(live: Any, value: Any) -> Any:
-    return jnp.ones_like(value, bool) if live is None else jnp.zeros_like(value, bool) | live
+    if live is None:
+        return jnp.ones_like(value, bool)
+    return live if jnp.shape(live) == value.shape and value.ndim else jnp.zeros_like(value, bool) | live

@@ -1,0 +1,132 @@
+"""``cond``: each pass of the derivative branches as the function did."""
+
+import collections
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from ... import _compat
+from ..._compat import Aval
+from ...engine.activity import dependencies
+from ...engine.context import Context
+from ...engine.cotangents import Cotangent, Pending, common_form, to_form, zero_tangent, zeros
+from ...engine.derivatives import Adjoint
+from ...engine.registry import built_in
+from ...engine.site import Site
+from ...program.ir import Op, Program, nbytes
+from ...program.read import program_of
+from ..indexing.places import Part, is_small_part
+from .loops.in_place import in_place
+from .loops.loop import PASSES, is_nested
+from .loops.passing import passing
+from .loops.saving import save_little
+
+
+def _branches(op: Op) -> list[Program]:
+    return [program_of(jaxpr) for jaxpr in op.params["branches"]]
+
+
+def _through_branches(op: Op, context: Context) -> list[int]:
+    """The index counts too, so that a branch on a tangent is seen, and refused."""
+    each = zip(*(dependencies(branch, context) for branch in _branches(op)))
+    found = [functools.reduce(int.__or__, inputs) << 1 | 1 for inputs in each]
+    return [*found, *(1 << index for index in op.params.get(PASSES, ()))]
+
+
+def _switch(site: Site, index: Any, function: Callable[..., Any], *args: Any) -> Any:
+    """``function(index, *args)``, with a Python integer for the index."""
+    branches = [functools.partial(function, number) for number in range(len(site.params["branches"]))]
+    calls = [functools.partial(in_place(branch) if is_nested(site) else branch, *args) for branch in branches]
+    return _compat.switch(index, calls, site.params.get("branches_platforms"))
+
+
+@built_in("forward", "cond", dependencies=_through_branches)
+def cond_forward(site: Site) -> Callable[..., Any]:
+    pushforwards = [site.pushforward(branch, site.active[1:], site.wanted) for branch in _branches(site.op)]
+    active = [any(flags) for flags in zip(*(pushforward.active for pushforward in pushforwards))]
+
+    def push(number: int, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        outputs, pushed = pushforwards[number].run(primals, tangents)
+        each = zip(pushed, active, site.out_avals)
+        return outputs, [zero_tangent(aval) if flag and t is None else t for t, flag, aval in each]
+
+    return lambda primals, tangents: _switch(site, primals[0], push, primals[1:], tangents[1:])
+
+
+@built_in("reverse", "cond", masks=True, dependencies=_through_branches)
+def cond_reverse(site: Site) -> Callable[..., Any]:
+    passes = site.params.get(PASSES, ())
+    branches = [passing(branch, [index - 1 for index in passes]) for branch in _branches(site.op)]
+    adjoints = [site.adjoint(branch, site.active[1:], site.cotangents or ()) for branch in branches]
+    if is_nested(site):
+        adjoints = [_lean(adjoint) for adjoint in adjoints]
+    saved = _Slots([[var.aval for var in adjoint.saved] for adjoint in adjoints])
+    joins = [_Join(forms, aval) for *forms, aval in zip(*(adjoint.forms for adjoint in adjoints), site.avals[1:])]
+    count = len(site.out_avals) - len(passes)
+
+    def forward(number: int, operands: Sequence[Any]) -> Any:
+        outputs, residuals = adjoints[number].run_forward(*operands)
+        return outputs[:count], saved.fill(number, residuals[len(adjoints[number].kept) :])
+
+    def reverse(number: int, operands: Sequence[Any], slots: Sequence[Any], given: Any) -> Any:
+        adjoint = adjoints[number]
+        residuals = [*(operands[index] for index in adjoint.kept), *saved.take(number, slots)]
+        return [join.conform(number, found) for join, found in zip(joins, adjoint.run_reverse(residuals, given))]
+
+    def rule(*args: Any) -> Any:
+        index, *operands = args
+        outputs, slots = _switch(site, index, forward, operands)
+        results = [*outputs, *(args[position] for position in passes)]
+        return results, lambda given: [None, *_switch(site, index, reverse, operands, slots, given)]
+
+    return rule
+
+
+def _lean(adjoint: Adjoint) -> Adjoint:
+    """In a loop, an operand is the better thing to save: it may be saved anyway, or be the same at every step."""
+    operands = set(adjoint.forward.inputs)
+    return save_little(adjoint, lambda var: nbytes(var.aval) / (2 if var in operands else 1))
+
+
+class _Slots:
+    """Room for the values of whichever branch runs. Branches share the slots whose types they agree on."""
+
+    def __init__(self, forms: Sequence[Sequence[Any]]) -> None:
+        self._forms: dict[Any, Any] = {}
+        self._keys = []
+        for branch in forms:
+            seen: dict[Any, Any] = collections.defaultdict(itertools.count)
+            kinds = [(jax.tree.structure(form), *jax.tree.leaves(form)) for form in branch]
+            self._keys.append([(kind, next(seen[kind])) for kind in kinds])
+            self._forms.update(zip(self._keys[-1], branch))
+
+    def fill(self, number: int, values: Sequence[Any]) -> list[Any]:
+        given = dict(zip(self._keys[number], values, strict=True))
+        return [given[key] if key in given else jax.tree.map(zeros, form) for key, form in self._forms.items()]
+
+    def take(self, number: int, slots: Sequence[Any]) -> list[Any]:
+        filled = dict(zip(self._forms, slots))
+        return [filled[key] for key in self._keys[number]]
+
+
+class _Join:
+    """One form for an operand's cotangent from any branch. Updates to small parts of it stay pending."""
+
+    def __init__(self, forms: Sequence[Cotangent], aval: Aval) -> None:
+        self._aval, self._slots = aval, None
+        updates = [form.updates if isinstance(form, Pending) else () for form in forms]
+        parts = list(itertools.chain(*updates))
+        if parts and all(isinstance(part, Part) for part in parts):
+            if is_small_part(max(sum(part.value.size for part in each) for each in updates), aval.size):  # type: ignore[attr-defined]
+                self._slots = _Slots(updates)
+                forms = [form.base if isinstance(form, Pending) else form for form in forms]
+        self._form = common_form(forms, aval)
+
+    def conform(self, number: int, cotangent: Cotangent) -> Cotangent:
+        if self._slots is None:
+            return to_form(cotangent, self._form, self._aval)
+        pending = cotangent if isinstance(cotangent, Pending) else Pending(cotangent, ())
+        return Pending(to_form(pending.base, self._form, self._aval), tuple(self._slots.fill(number, pending.updates)))

@@ -1,0 +1,9 @@
+"""Rules for ``scan`` and ``while``.
+
+``loop`` describes either; ``step`` differentiates one pass through its body; ``scan`` and ``while_loop`` run those
+passes forwards and backwards. The other modules each keep one cost down, and say which.
+"""
+
+# ruff: noqa: F401, I001
+from . import scan
+from . import while_loop

@@ -1,0 +1,102 @@
+"""Products of a step's values with weights that are the same at every step.
+
+A step has few rows, so such a product spends its time streaming the weights, and accumulating their gradient streams
+a matrix of that size twice more. Over all the steps at once it is one ordinary large product.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from ....engine.derivatives import Adjoint
+from ....program.ir import Atom, Op, Program, Var, nbytes, splice
+from ....program.patterns import fused
+from ....program.stage import stage
+from ...define import linear, sharding_of, total
+
+# Masking a matrix of this many bytes at every step would show.
+_LARGE_WEIGHTS = 4096
+
+
+def weights_of(op: Op, invariant: Collection[Atom]) -> Atom | None:
+    """The invariant operand of a product, if it is no smaller than the operand that varies."""
+    if op.name != "dot_general" or sharding_of(op.outputs[0].aval) is not None:
+        return None
+    for weights, other in (op.inputs, op.inputs[::-1]):
+        is_fixed = [atom in invariant or not isinstance(atom, Var) for atom in (weights, other)]
+        if is_fixed == [True, False] and nbytes(weights.aval) >= nbytes(other.aval) > 0:
+            return weights
+    return None
+
+
+_unmasked = fused("unmasked")(lambda x: x)
+linear("unmasked", lambda site, cotangent: [cotangent])
+
+
+def with_unmasked_products(body: Program, invariant: Collection[Atom]) -> Program:
+    """``body``, with no mask reaching its products with large weights, which would apply it to those at every step."""
+    ops: list[Op] = []
+    for op in body.ops:
+        weights = weights_of(op, invariant)
+        if weights is None or nbytes(weights.aval) < _LARGE_WEIGHTS:
+            ops.append(op)
+        else:
+            product = Var(op.outputs[0].aval)
+            ops.append(op.rewired(op.inputs, [product]))
+            splice(ops, stage(_unmasked, product.aval)[0], [product], op.source)
+            ops[-1] = ops[-1].rewired([product], op.outputs)
+    return Program(body.inputs, ops, body.outputs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Gradient:
+    """A cotangent that is a sum of products: ``op`` is one of them, or combines those in ``terms`` linearly."""
+
+    op: Op
+    terms: Sequence[Gradient] = ()
+
+    @staticmethod
+    def find(atom: Any, producers: Mapping[Atom, Op], depth: int = 16) -> Gradient | None:
+        op = producers.get(atom) if isinstance(atom, Var) and depth else None
+        if op is None or sharding_of(atom.aval) is not None:
+            return None
+        if op.name == "dot_general":
+            is_worthwhile = 0 < max(nbytes(factor.aval) for factor in op.inputs) <= nbytes(atom.aval)
+            return Gradient(op) if is_worthwhile else None
+        if op.name not in ("add", "transpose", "reshape", "convert_element_type"):
+            return None
+        terms = [Gradient.find(operand, producers, depth - 1) for operand in op.inputs]
+        return Gradient(op, terms) if all(terms) else None  # type: ignore[arg-type]
+
+    @property
+    def factors(self) -> Any:
+        """What each step must stack, as a pytree."""
+        return [term.factors for term in self.terms] if self.terms else list(self.op.inputs)
+
+    def over_all_steps(self, stacked: Any) -> Any:
+        if self.terms:
+            sums = [term.over_all_steps(factors) for term, factors in zip(self.terms, stacked)]
+            return total(sums) if self.op.name == "add" else self.op.run(*sums)[0]
+        contracted, batch = jax.tree.map(lambda axis: axis + 1, self.op.params["dimension_numbers"])
+        numbers = tuple((0, *axes) for axes in contracted), batch
+        params = self.op.params
+        if not batch[0] and all(axes == tuple(range(len(axes))) for axes in numbers[0]):
+            # XLA folds the transposition into a product of matrices, but copies an operand with more axes.
+            stacked = [x.reshape(-1, *x.shape[len(numbers[0][0]) :]) for x in stacked]
+            numbers = ((0,), (0,)), batch
+        return jax.lax.dot_general(*stacked, numbers, params["precision"], params["preferred_element_type"])
+
+
+def defer_gradients(adjoint: Adjoint, candidates: Sequence[int]) -> tuple[Adjoint, dict[int, Gradient]]:
+    """Take out the cotangents of those inputs that are sums of products. The factors become one more, last, entry."""
+    producers: dict[Atom, Op] = {var: op for op in adjoint.reverse.ops for var in op.outputs}
+    cotangents = adjoint.cotangents
+    deferred = {index: found for index in candidates if (found := Gradient.find(cotangents[index], producers))}
+    rest = [None if index in deferred else cotangent for index, cotangent in enumerate(cotangents)]
+    factors = {index: gradient.factors for index, gradient in deferred.items()}
+    forward = Program(adjoint.forward.inputs, adjoint.forward.ops, adjoint.outputs)
+    return Adjoint.assemble(forward, adjoint.seeds, adjoint.reverse.ops, [*rest, factors], adjoint.steps), deferred
