@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +12,29 @@ from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.xla_metadata import set_xla_metadata
 
+T = TypeVar("T")
 
-def apart(function: Callable[..., Array], *arrays: Array) -> Array:
+
+def apart(function: Callable[..., T], *arrays: Array | None) -> T:
     """``function(*arrays)``, compiled as a call that nothing fuses into or out of.
 
     Its arguments and result are then in memory, and its loops run over the shape of its result. Otherwise a
     reshape after it would set the loops, and a loop over merged axes does not vectorise.
     """
-    return set_xla_metadata(jax.jit(function)(*arrays), inlineable="false")
+    shapes, result_shapes = _shapes(arrays), []
+
+    # Axes of size 1 stay outside: older versions of XLA copy an array to move one across the call.
+    def squeezed(*arrays: Array | None) -> Any:
+        results = function(*jax.tree.map(jnp.reshape, arrays, shapes))
+        result_shapes.append(_shapes(results))
+        return jax.tree.map(jnp.squeeze, results)
+
+    results = set_xla_metadata(jax.jit(squeezed)(*jax.tree.map(jnp.squeeze, arrays)), inlineable="false")
+    return jax.tree.map(jnp.reshape, results, result_shapes[0])
+
+
+def _shapes(arrays: Any) -> Any:
+    return jax.tree.map(jnp.shape, arrays)
 
 
 def fence(array: Array) -> Array:

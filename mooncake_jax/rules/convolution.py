@@ -54,7 +54,7 @@ def _live_pixels(convolution: Convolution, live: Any) -> Any:
     )
     counter = Convolution(geometry, layout)
     outputs = jnp.broadcast_to(live, counter.shape("output")).astype(np.float32)
-    return counter.input_gradient(outputs, np.ones(counter.shape("filter"), np.float32)) > 0.5
+    return counter.input_gradient(outputs, jnp.ones(counter.shape("filter"), np.float32)) > 0.5
 
 
 def _live_filters(convolution: Convolution, live: Any) -> Any:

@@ -33,7 +33,8 @@ def steps_by(formulation, geometry, results=RESULTS):
 def check(steps, arrays, tolerance=1e-12):
     assert steps
     want = textbook(steps[0].geometry, arrays)
-    for step, found in zip(steps, jax.jit(lambda arrays: [step.run(arrays) for step in steps])(arrays)):
+    results = jax.jit(lambda arrays: [step.run(arrays) for step in steps])(arrays)
+    for step, found in zip(steps, results):
         assert set(found) == set(step.results)
         for role, array in found.items():
             assert_close(array, want[role], tolerance, f"{step}: {step.geometry}")
@@ -91,13 +92,13 @@ def test_winograd_transforms_correlate(window):
 
 @pytest.mark.parametrize(
     "geometry",
-    [square(2, 8, 64, 64, 3), square(2, 8, 16, 16, 5), Geometry(1, (Axis(8, 3, 1, 1, 1),) * 3, 1, 16, 16)],
+    [square(2, 12, 64, 64, 3), square(2, 8, 16, 16, 5), Geometry(1, (Axis(8, 3, 1, 1, 1),) * 3, 1, 16, 16)],
     ids=["3x3", "5x5", "3x3x3"],
 )
 def test_winograd_keeps_four_digits_in_float32(geometry):
     arrays = random_arrays(np.random.default_rng(0), geometry, np.float32)
     arrays["input"] = np.maximum(arrays["input"], 0) + 1  # a large mean, as after a relu, costs the most digits
-    check(steps_by(Winograd(), geometry, [("output",), PULLBACK]), arrays, 1e-4)
+    check(steps_by(Winograd(6 if geometry.rank == 3 else 8), geometry, [("output",), PULLBACK]), arrays, 1e-4)
 
 
 @pytest.mark.parametrize("formulation", [Patches(), Taps(), Winograd()], ids=lambda f: type(f).__name__)

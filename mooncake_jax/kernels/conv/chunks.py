@@ -18,7 +18,7 @@ from .formulation import Formulation, pad_axes
 from .geometry import Geometry, ceil_div
 
 CHUNK_BYTES = 6 << 20  # a piece's temporary arrays: a share of the last-level cache
-LOOP_BYTES = 4 * CHUNK_BYTES  # below this the copies that a loop makes are not worth it
+LOOP_BYTES = 16 << 20  # below this the copies that a loop makes are not worth it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,12 +52,12 @@ class Chunks:
     def run(
         self, formulation: Formulation, g: Geometry, x: Array, w: Array | None, dy: Array | None
     ) -> tuple[Array | None, Array | None]:
-        """The output if ``w`` is given, and the filter gradient if ``dy`` is."""
+        """The output if ``w`` is given, and the filter gradient if ``dy`` is. A single chunk comes padded."""
         piece = self.piece(g)
         weights = None if w is None else formulation.prepare(piece, w)
 
         def both(x: Array, dy: Array | None) -> tuple[Array | None, Array | None]:
-            x = formulation.read(piece, x)
+            x = formulation.read(piece, x if self.count == 1 else formulation.pad(piece, x))
             y = None if weights is None else formulation.output(piece, x, weights)
             return y, None if dy is None else formulation.correlate(piece, x, dy)
 
@@ -92,10 +92,15 @@ class Chunks:
 def _map_and_sum(function: Callable[..., tuple[Any, Any]], pieces: tuple[Any, ...]) -> tuple[Any, Any]:
     """Over the leading axis of ``pieces``, stack the function's first result and sum its second."""
     function = jax.jit(function)  # traced once, for the shape of the sum and for the loop
-    _, summand = jax.eval_shape(function, *jax.tree.map(lambda piece: piece[0], pieces))
+    count, anything = len(pieces[0]), pieces[0][(0,) * pieces[0].ndim]
 
-    def step(running: Any, arguments: tuple[Any, ...]) -> tuple[Any, Any]:
-        stacked, summand = function(*arguments)
-        return jax.tree.map(jnp.add, running, summand), stacked
+    def step(index: int | Array, results: tuple[Any, Any]) -> tuple[Any, Any]:
+        stack, running = results
+        entry, summand = function(*jax.tree.map(lambda piece: lax.dynamic_index_in_dim(piece, index, 0, False), pieces))
+        stack = jax.tree.map(lambda stack, entry: lax.dynamic_update_index_in_dim(stack, entry, index, 0), stack, entry)
+        return stack, jax.tree.map(jnp.add, running, summand)
 
-    return lax.scan(step, jax.tree.map(jnp.zeros_like, summand), pieces)[::-1]
+    entry, summand = jax.eval_shape(function, *jax.tree.map(lambda piece: piece[0], pieces))
+    # Filled from the data, because XLA would allocate a constant at the start of the whole program.
+    stack = jax.tree.map(lambda entry: lax.broadcast(anything, (count, *entry.shape)), entry)
+    return lax.fori_loop(0, count, step, (stack, jax.tree.map(jnp.zeros_like, summand)))

@@ -12,6 +12,8 @@ LOOP_PRODUCT = 2.5e-11  # one multiply-add in a vectorised loop
 MATMUL_PRODUCT = 7e-12  # one multiply-add in a matrix product
 WINDOW_READ = 1e-9  # a stock convolution finding one pixel of one window
 UNROLLING = 3e-5  # the least saving that is worth compiling unrolled loops for
+FRESH_BYTE = 1e-10  # a quarter of what the page faults cost, as the layers of a model share them
+WARM_BYTES = 12 << 20
 LOOP_LANES = 8
 MATMUL_LANES = 16
 
@@ -36,6 +38,11 @@ def matmul(count: int, rows: int, depth: int, columns: int) -> float:
 def transposed_matmul(count: int, rows: int, depth: int, columns: int) -> float:
     """As ``matmul``, with the left operand stored as ``(depth, rows)``."""
     return 1.3 * matmul(count, min(rows, columns), depth, max(rows, columns))
+
+
+def memory(size: int) -> float:
+    """Temporary arrays of ``size`` bytes. Small ones reuse memory that other layers have already touched."""
+    return max(size - WARM_BYTES, 0) * FRESH_BYTE
 
 
 def _idle(size: int, lanes: int) -> float:

@@ -28,6 +28,9 @@ class Direct(Formulation):
     def scratch(self, g: Geometry, output: bool, gradient: bool) -> int:
         return 0
 
+    def pad(self, g: Geometry, x: Array) -> Array:
+        return x
+
     def output(self, g: Geometry, x: Array, w: Array) -> Array:
         stock = Convolution.channels_last(g, lax.Precision.HIGHEST)
         y = stock.output(stock.from_canonical("input", x), stock.from_canonical("filter", w))

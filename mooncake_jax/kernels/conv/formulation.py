@@ -35,6 +35,10 @@ class Formulation(abc.ABC):
     def scratch(self, g: Geometry, output: bool, gradient: bool) -> int:
         """The number of temporary elements that chunks would shrink."""
 
+    def fuses(self, g: Geometry) -> bool:
+        """Whether the output is cheaper to compute inside whatever reads it than to store."""
+        return False
+
     def for_swapped_filter(self) -> Formulation:
         """The variant for a filter, and a filter gradient, that memory holds with inputs and outputs swapped."""
         return self
@@ -43,8 +47,12 @@ class Formulation(abc.ABC):
         """The filter as ``output`` wants it."""
         return w
 
+    def pad(self, g: Geometry, x: Array) -> Array:
+        """The part of reading the input that is no more than a copy."""
+        return pad_input(g, x)
+
     def read(self, g: Geometry, x: Array) -> Array:
-        """The input as ``output`` and ``correlate`` want it."""
+        """The result of ``pad`` as ``output`` and ``correlate`` want it."""
         return x
 
     @abc.abstractmethod
@@ -84,8 +92,10 @@ def pad_axes(x: Array, widths: Sequence[tuple[int, int]], first: int = 1) -> Arr
 
 def pad_input(g: Geometry, x: Array, sizes: Sequence[int] | None = None) -> Array:
     """The part of the padded input that the windows cover, extended with zeros to ``sizes`` if those are given."""
-    x = pad_axes(x, [(axis.low, axis.reach - axis.size - axis.low) for axis in g.axes])
-    return x if sizes is None else pad_axes(x, [(0, size - axis.reach) for axis, size in zip(g.axes, sizes)])
+    unused = [max(axis.low + axis.size - axis.reach, 0) for axis in g.axes]
+    x = pad_axes(x, [(0, -count) for count in unused])
+    each = zip(g.axes, sizes or [axis.reach for axis in g.axes], unused)
+    return pad_axes(x, [(axis.low, size - axis.low - axis.size + count) for axis, size, count in each])
 
 
 def gather_windows(g: Geometry, padded: Array, counts: Sequence[int], steps: Sequence[int]) -> Array:

@@ -13,7 +13,6 @@ from .formulation import (
     gather_windows,
     matmul,
     move_axes,
-    pad_input,
 )
 from .geometry import Geometry
 
@@ -43,7 +42,6 @@ class Patches(Formulation):
         return _rows_by_group(w, g.taps * g.inputs)
 
     def read(self, g: Geometry, x: Array) -> Array:
-        x = pad_input(g, x)
         if g.taps == 1:
             return _rows_by_group(x[:, *(slice(None, None, axis.stride) for axis in g.axes)], g.positions)
         strides = [axis.stride for axis in g.axes]

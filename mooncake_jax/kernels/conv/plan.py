@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..fusion import apart
+from ..waiting import after, ready
 from . import costs
 from .chunks import Chunks
 from .direct import Direct
@@ -43,21 +45,35 @@ class Step:
         other: Role = "input" if backwards else "output"
         g = self.geometry.transposed() if backwards else self.geometry
         phases = Phases(g) if self.phased else None
+        g = phases.geometry if phases else g
+
+        def work(x: Array, w: Array | None, dy: Array | None) -> tuple[Array | None, Array | None]:
+            if w is not None:
+                w = _transposed_filter(w) if backwards else w
+                w = phases.split_filter(w) if phases else w
+            y, dw = self.chunks.run(self.formulation, g, x, w, dy)
+            if dw is not None:
+                dw = phases.merge_filter(dw) if phases else dw
+                dw = _transposed_filter(dw) if backwards else dw
+            return y, dw
+
+        x = arrays[self.source]
         w = arrays["filter"] if other in self.results else None
         dy = arrays[other] if "filter" in self.results else None
-        if w is not None and backwards:
-            w = _transposed_filter(w)
-        if phases:
-            w = None if w is None else phases.split_filter(w)
-            dy = None if dy is None else phases.split_output(dy)
-        y, dw = self.chunks.run(self.formulation, phases.geometry if phases else g, arrays[self.source], w, dy)
-        results: dict[Role, Array] = {}
-        if y is not None:
-            results[other] = phases.merge_output(y) if phases else y
-        if dw is not None:
-            dw = phases.merge_filter(dw) if phases else dw
-            results["filter"] = _transposed_filter(dw) if backwards else dw
-        return results
+        dy = phases.split_output(dy) if phases and dy is not None else dy
+        if self.chunks.count > 1:
+            y, dw = work(x, w, dy)
+        elif dy is None and self.formulation.fuses(g):
+            y, dw = work(self.formulation.pad(g, x), w, dy)
+        else:
+            # XLA starts everything as early as it can. Outside a call or a loop it would transform every filter and
+            # every saved image of a model long before they are needed, and hold them all. Only the padding stays
+            # outside, to fuse with whatever makes the image.
+            if self.source == "input" and dy is not None and any(axis.low or axis.high for axis in g.axes):
+                x = after(ready(dy), x)
+            y, dw = apart(work, self.formulation.pad(g, x), w, dy)
+        found = {other: phases.merge_output(y) if phases and y is not None else y, "filter": dw}
+        return {role: array for role, array in found.items() if array is not None}
 
 
 def _transposed_filter(w: Array) -> Array:
@@ -75,7 +91,7 @@ class Options:
     @property
     def formulations(self) -> list[Formulation]:
         exact = [Direct(), Patches(), Taps(self.partitioned)]
-        return exact if self.exact else [*exact, Winograd(4), Winograd(6)]
+        return exact if self.exact else [*exact, *map(Winograd, (4, 6, 8))]
 
 
 def candidates(geometry: Geometry, results: tuple[Role, ...], options: Options) -> Iterator[Step]:
@@ -102,6 +118,7 @@ def _priced(step: Step, g: Geometry, options: Options) -> Step:
     seconds = chunks.count * step.formulation.seconds(chunks.piece(g), *wanted)
     if step.formulation == Direct() and options.dtype.kind == "c":
         seconds *= 20  # XLA has no library convolution for complex numbers
+    seconds += costs.memory(scratch // chunks.count)
     if chunks.count > 1:
         seconds += costs.copy(g.elements("output"))
     if step.phased:

@@ -42,10 +42,13 @@ class Taps(Formulation):
     def scratch(self, g: Geometry, output: bool, gradient: bool) -> int:
         return gradient * g.batch * math.prod(map(ceil_div, g.lengths, _tile(g))) * g.elements("filter")
 
+    def fuses(self, g: Geometry) -> bool:
+        return _is_cheap(g)
+
     def prepare(self, g: Geometry, w: Array) -> Array:
         return _lanes_last(g, w)
 
-    def read(self, g: Geometry, x: Array) -> Array:
+    def pad(self, g: Geometry, x: Array) -> Array:
         return pad_input(g, move_axes(x, -2, -1))
 
     def output(self, g: Geometry, x: Array, w: Array) -> Array:
@@ -89,6 +92,11 @@ def _over_outputs(g: Geometry, array: Array) -> Array:
     return jnp.expand_dims(array, -2 if g.groups > g.outputs else -1)
 
 
+def _is_cheap(g: Geometry) -> bool:
+    """Whether a few products turn a small image into a much larger one, as in a first layer."""
+    return g.taps * g.inputs <= min(9, MOST_TERMS) and g.outputs >= 4 * g.inputs
+
+
 def _tile(g: Geometry) -> tuple[int, ...]:
     """A box of many output positions. It divides the output if a box at least half as large as allowed does."""
     tile: tuple[int, ...] = ()
@@ -117,7 +125,7 @@ def _sum_of_taps(g: Geometry, x: Array, w: Array) -> Array:
             for channel in range(g.inputs)
         )
 
-    return apart(products, x, w)
+    return fence(products(x, w)) if _is_cheap(g) else apart(products, x, w)
 
 
 def _sum_of_blocks(g: Geometry, x: Array, w: Array, terms: int) -> Array:

@@ -21,8 +21,8 @@ from . import costs
 from .formulation import Formulation, matmul, move_axes, pad_axes, pad_input, total
 from .geometry import Geometry, ceil_div
 
-# With infinity, six points. More would save more products, and lose more digits.
-POINTS = (0.0, 1.0, -1.0, 2.0, -0.5)
+# With infinity, eight points. More would save more products, and lose more digits.
+POINTS = (0.0, 1.0, -1.0, 2.0, -0.5, 0.5, -2.0)
 MOST_POINTS = len(POINTS) + 1
 
 
@@ -50,12 +50,12 @@ def transforms(tile: int, window: int) -> Transforms:
 class Winograd(Formulation):
     """Tiles have at most ``points`` points along an axis, and as few as cover the output with that many tiles."""
 
-    points: int = MOST_POINTS
+    points: int = 6
     swapped: bool = False  # keep the transformed filter as (outputs, inputs), which spares transposing it
 
     def accepts(self, g: Geometry) -> bool:
         dense = all(axis.stride == axis.dilation == 1 and axis.window < self.points for axis in g.axes)
-        return dense and g.taps > 1 and g.rank <= 3
+        return dense and g.taps > 1 and g.rank <= (3 if self.points <= 6 else 2)  # errors multiply over the axes
 
     def seconds(self, g: Geometry, output: bool, gradient: bool) -> float:
         points, rows = self._points(g), g.batch * math.prod(self._counts(g))
@@ -76,11 +76,12 @@ class Winograd(Formulation):
         w = move_axes(w, *self._channel_places())
         return matmul(self._filter_transform(g, w.dtype), w.reshape(g.taps, -1)).reshape(-1, *w.shape[-3:])
 
-    def read(self, g: Geometry, x: Array) -> Array:
-        matrices = [t.input for t in self._transforms(g)]
+    def pad(self, g: Geometry, x: Array) -> Array:
         steps = zip(self._tiles(g), self._counts(g), g.windows)
-        padded = pad_input(g, x, [tile * (count + ceil_div(window - 1, tile)) for tile, count, window in steps])
-        return self._evaluate(g, padded, matrices)
+        return pad_input(g, x, [tile * (count + ceil_div(window - 1, tile)) for tile, count, window in steps])
+
+    def read(self, g: Geometry, x: Array) -> Array:
+        return self._evaluate(g, x, [t.input for t in self._transforms(g)])
 
     def output(self, g: Geometry, x: Array, w: Array) -> Array:
         matrices = [t.output for t in self._transforms(g)]
