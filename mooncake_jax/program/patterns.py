@@ -15,7 +15,7 @@ import numpy as np
 
 from .. import _compat
 from .ir import Atom, Const, Op, Program, Var, prune, rename, splice
-from .read import FUSED
+from .read import FUSED, program_of
 from .stage import stage
 
 _fused_p = _compat.Primitive(FUSED)
@@ -149,4 +149,7 @@ def jax_function(op: Op) -> str | None:
     if op.name != "custom_jvp_call":
         return None
     body = _compat.defined_in_jax(_compat.open_jaxpr(op.params["call_jaxpr"]).debug_info)
-    return body if body and _compat.defined_in_jax(op.params["jvp_jaxpr_fun"].debug_info) else None
+    if not body or not _compat.defined_in_jax(op.params["jvp_jaxpr_fun"].debug_info):
+        return None
+    # A user's `custom_jvp(relu)` has relu's name, and `defjvps` gives its rule a place in JAX. But it calls relu.
+    return None if any(jax_function(inner) == body for inner in program_of(op.params["call_jaxpr"]).ops) else body

@@ -11,6 +11,7 @@ from ..engine.cotangents import Cotangent, keep_live, masked, unmask
 from ..engine.registry import built_in
 from ..engine.site import Site
 from .define import cast, elementwise, linear, piecewise_constant, unbroadcast
+from .slopes import unit_vector
 
 piecewise_constant("floor", "ceil", "round", "bitcast_convert_type")
 
@@ -23,8 +24,8 @@ elementwise(
     lambda t, y, a, b: lax.mul(cast(t, y.dtype), cast(b, y.dtype)),
     lambda t, y, a, b: lax.mul(cast(a, y.dtype), cast(t, y.dtype)),
 )
-# Squaring the divisor would underflow or overflow long before the slope does.
-elementwise("div", lambda t, y, a, b: lax.div(t, b), lambda t, y, a, b: -lax.div(lax.mul(t, y), b))
+# Squaring the divisor would underflow or overflow long before the slope does, and XLA makes `y / b` do so.
+elementwise("div", lambda t, y, a, b: lax.div(t, b), lambda t, y, a, b: -lax.mul(lax.div(t, b), y))
 elementwise("rem", lambda t, y, a, b: t, lambda t, y, a, b: -t * (lax.sign(a / b) * lax.floor(lax.abs(a / b))))
 elementwise("square", lambda t, y, x: t * (x + x))
 
@@ -60,9 +61,10 @@ linear("convert_element_type", _on_values(_convert_back), masks=True)
 linear("reduce_precision", _on_values(lambda site, t: [site.bind(t)]), masks=True)
 
 
-def _direction(x: Any, magnitude: Any) -> Any:
+def _direction(x: Any) -> Any:
     """``conj(x) / |x|``, and 0 at 0."""
-    return lax.conj(x) / jnp.where(magnitude == 0, 1, magnitude).astype(x.dtype)
+    re, im = unit_vector(x.real, x.imag)
+    return lax.complex(re, -im)
 
 
 @built_in("reverse", "abs", masks=True)
@@ -73,7 +75,7 @@ def abs_reverse(site: Site) -> Callable[..., Any]:
         def pullback(cotangent: Cotangent) -> list[Cotangent]:
             t, live = unmask(cotangent)
             if jnp.iscomplexobj(x):
-                return [masked(keep_live(cast(t, x.dtype) * _direction(x, y), live), live)]
+                return [masked(keep_live(cast(t, x.dtype) * _direction(x), live), live)]
             return [masked(lax.select(x >= 0, t, -t), live)]
 
         return y, pullback
@@ -86,9 +88,6 @@ def abs_forward(site: Site) -> Callable[..., Any]:
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         (x,), (t,) = primals, tangents
         y = site.bind(x)
-        return y, (t * _direction(x, y)).real if jnp.iscomplexobj(x) else lax.select(x >= 0, t, -t)
+        return y, (t * _direction(x)).real if jnp.iscomplexobj(x) else lax.select(x >= 0, t, -t)
 
     return rule
-
-
-piecewise_constant("sign")

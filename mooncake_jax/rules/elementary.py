@@ -8,12 +8,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from ..engine.registry import built_in
 from ..engine.site import Site
-from .define import Partial, broadcast_like, cast, elementwise
+from ..program.ir import Op
+from .define import Partial, broadcast_like, cast, elementwise, piecewise_constant
+from .slopes import rescaled, zero_with_no_slope
 
 LN2 = math.log(2)
 _newer_lax: Any = lax
@@ -22,19 +25,21 @@ _newer_lax: Any = lax
 # ---- powers and roots
 
 
-def _power_by_base(t: Any, result: Any, x: Any, exponent: Any) -> Any:
+def power_by_base(t: Any, result: Any, x: Any, exponent: Any) -> Any:
     exponent = cast(exponent, x.dtype)
     # x**0 is constant at 0 too. Elsewhere the exponent must stay in the formula, for the mixed derivative.
-    base = jnp.where((x == 0) & (exponent == 0), 1, x)
-    return t * (exponent * lax.pow(base, exponent - 1))
+    is_corner = (x == 0) & (exponent == 0)
+    slope = exponent * lax.pow(jnp.where(is_corner, 1, x), exponent - 1)
+    return t * (slope + zero_with_no_slope(exponent, is_corner))
 
 
-def _power_by_exponent(t: Any, result: Any, x: Any, exponent: Any) -> Any:
+def power_by_exponent(t: Any, result: Any, x: Any, exponent: Any) -> Any:
     is_constant = (x == 0) | (jnp.isinf(x) & (result == 0))
-    return t * (result * lax.log(jnp.where(is_constant, 1, x)))
+    slope = result * lax.log(jnp.where(is_constant, 1, x))
+    return t * (slope + zero_with_no_slope(x, (x == 0) & (exponent.real <= 1)))
 
 
-elementwise("pow", _power_by_base, _power_by_exponent)
+elementwise("pow", power_by_base, power_by_exponent)
 elementwise("sqrt", lambda t, y, x: t * (0.5 / y))
 elementwise("rsqrt", lambda t, y, x: t * (-0.5 * (y / x)))
 elementwise("cbrt", lambda t, y, x: t * ((1 / 3) / (y * y)))
@@ -63,6 +68,31 @@ def polynomial(site: Site) -> Callable[..., Any]:
         return y, None if dy is None else broadcast_like(dy, y)
 
     return rule
+
+
+# ---- the sign, which for a complex number is z / |z|
+
+piecewise_constant("sign")
+
+
+def _sign_turns(op: Op) -> bool:
+    # JAX 0.10.2 defines the derivative as zero for complex numbers too, and its convention is kept.
+    return jnp.issubdtype(op.outputs[0].aval.dtype, jnp.complexfloating) and jax.__version_info__ > (0, 10, 2)
+
+
+def _sign_dependencies(op: Op, context: Any) -> Sequence[int]:
+    return [int(_sign_turns(op) or context.linear)]
+
+
+@built_in("forward", "sign", dependencies=_sign_dependencies)
+def complex_sign(site: Site) -> Callable[..., Any] | None:
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        (z,), (t,) = primals, tangents
+        y = site.bind(z)
+        turn = (t * lax.conj(y)).imag / jnp.where(z == 0, 1, abs(z))
+        return y, y * lax.complex(jnp.zeros_like(turn), turn)
+
+    return rule if _sign_turns(site.op) else None
 
 
 # ---- exponentials and logarithms
@@ -108,45 +138,37 @@ elementwise("tanh", lambda t, y, x: t * (4 * _logistic_slope(2 * x)))
 # ---- their inverses
 
 
-def rescaled(a: Any, b: Any) -> tuple[Any, Any, Any]:
-    """``(a / scale, b / scale, scale)``, where the larger quotient has size 1 and so can be squared safely."""
-    scale = lax.stop_gradient(jnp.maximum(abs(a), abs(b)))
-    if jnp.iscomplexobj(a):
-        return a / cast(scale, a.dtype), b / cast(scale, a.dtype), cast(scale, a.dtype)
-    # Two infinities have no ratio, and stay NaN.
-    is_alone = jnp.isinf(a) != jnp.isinf(b)
-    a, b = (jnp.where(is_alone & jnp.isinf(x), lax.sign(x), x / scale) for x in (a, b))
-    return a, b, scale
-
-
 def _one_minus_square(x: Any) -> Any:
     """The product keeps its digits near 1, and the difference keeps those of its own derivative near 0."""
     return jnp.where(abs(x) < 0.5, 1 - x * x, (1 - x) * (1 + x))
 
 
-def _around_one(re: Any, im: Any) -> tuple[Any, Any]:
-    """``1 + z`` and ``1 - z``, keeping the sign of a zero imaginary part, which says the side of a branch cut."""
-    return lax.complex(1 + re, im), lax.complex(1 - re, -im)
+def _over_roots(a: Any, b: Any, estimate: Any) -> Any:
+    """``1 / sqrt(a * b)`` for complex factors, with the sign of the root taken from an ``estimate`` of it.
+
+    The estimate comes from the op's result, which on a branch cut is what says the side.
+    """
+    slope = (1 / lax.sqrt(a)) * (1 / lax.sqrt(b))
+    return jnp.where((slope * estimate).real < 0, -slope, slope)
 
 
-def _asin_slope(x: Any) -> Any:
-    if not jnp.iscomplexobj(x):
-        return lax.rsqrt(_one_minus_square(x))
-    above, below = _around_one(x.real, x.imag)
-    return 1 / (lax.sqrt(above) * lax.sqrt(below))
+def _asin_slope(y: Any, x: Any) -> Any:
+    return _over_roots(1 + x, 1 - x, lax.cos(y)) if jnp.iscomplexobj(x) else lax.rsqrt(_one_minus_square(x))
 
 
-def _asinh_slope(x: Any) -> Any:
+def _acos_slope(y: Any, x: Any) -> Any:
+    return -(_over_roots(1 + x, 1 - x, lax.sin(y)) if jnp.iscomplexobj(x) else lax.rsqrt(_one_minus_square(x)))
+
+
+def _asinh_slope(y: Any, x: Any) -> Any:
     if jnp.iscomplexobj(x):
-        return _asin_slope(lax.complex(-x.imag, x.real))
+        return _over_roots(x + 1j, x - 1j, lax.cosh(y))
     x, one, scale = rescaled(x, jnp.ones_like(x))
     return lax.rsqrt(x * x + one * one) / scale
 
 
-def _acosh_slope(x: Any) -> Any:
-    if not jnp.iscomplexobj(x):
-        return lax.rsqrt(x - 1) * lax.rsqrt(x + 1)
-    return 1 / (lax.sqrt(lax.complex(x.real - 1, x.imag)) * lax.sqrt(lax.complex(x.real + 1, x.imag)))
+def _acosh_slope(y: Any, x: Any) -> Any:
+    return _over_roots(x + 1, x - 1, lax.sinh(y)) if jnp.iscomplexobj(x) else lax.rsqrt(x - 1) * lax.rsqrt(x + 1)
 
 
 def _atanh_slope(x: Any) -> Any:
@@ -159,7 +181,7 @@ def _angle_slope(along: Any, across: Any) -> Any:
     return along / ((along * along + across * across) * scale)
 
 
-def _atan_slope(x: Any) -> Any:
+def _atan_slope(y: Any, x: Any) -> Any:
     return _atanh_slope(1j * x) if jnp.iscomplexobj(x) else 1 / (1 + x * x)
 
 
@@ -167,16 +189,16 @@ def _angle(name: str, *slopes: Callable[..., Any]) -> None:
     """An inverse circular function, in radians and in half turns."""
 
     def partial(slope: Callable[..., Any], unit: float) -> Partial:
-        return lambda t, y, *xs: t * (slope(*xs) if unit == 1 else slope(*xs) / unit)
+        return lambda t, y, *xs: t * (slope(y, *xs) if unit == 1 else slope(y * unit, *xs) / unit)
 
     for suffix, unit in (("", 1), ("pi", math.pi)):
         elementwise(name + suffix, *(partial(slope, unit) for slope in slopes))
 
 
 _angle("asin", _asin_slope)
-_angle("acos", lambda x: -_asin_slope(x))
+_angle("acos", _acos_slope)
 _angle("atan", _atan_slope)
-_angle("atan2", lambda y, x: _angle_slope(x, y), lambda y, x: -_angle_slope(y, x))
-elementwise("asinh", lambda t, y, x: t * _asinh_slope(x))
-elementwise("acosh", lambda t, y, x: t * _acosh_slope(x))
+_angle("atan2", lambda _, y, x: _angle_slope(x, y), lambda _, y, x: -_angle_slope(y, x))
+elementwise("asinh", lambda t, y, x: t * _asinh_slope(y, x))
+elementwise("acosh", lambda t, y, x: t * _acosh_slope(y, x))
 elementwise("atanh", lambda t, y, x: t * _atanh_slope(x))

@@ -6,13 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from .. import _compat
 from ..config import Config
 from ..engine.context import Context
 from ..engine.forward import derive_pushforward
 from ..program.stage import stage
-from .define import total
+from .define import cast, total
 
 Function = Callable[..., Any]
 
@@ -24,13 +25,32 @@ def zero_with_no_slope(x: Any, at: Any) -> Any:
     A slope that is 0 only by convention, as at the tip of a cone, is this and not a constant: a second derivative
     taken through a constant would be finite and wrong.
     """
-    return jnp.zeros_like(x)
+    return jnp.zeros_like(jnp.where(at, x, x))
 
 
 @zero_with_no_slope.defjvp
 def _no_slope(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
     x, at = primals
     return zero_with_no_slope(x, at), tangents[0] * jnp.where(at, jnp.nan, 0).astype(x.dtype)
+
+
+def rescaled(a: Any, b: Any) -> tuple[Any, Any, Any]:
+    """``(a / scale, b / scale, scale)``, where the larger quotient has size 1 and so can be squared safely."""
+    scale = lax.stop_gradient(jnp.maximum(abs(a), abs(b)))
+    if jnp.iscomplexobj(a):
+        return a / cast(scale, a.dtype), b / cast(scale, a.dtype), cast(scale, a.dtype)
+    # Two infinities have no ratio, and stay NaN.
+    is_alone = jnp.isinf(a) != jnp.isinf(b)
+    a, b = (jnp.where(is_alone & jnp.isinf(x), lax.sign(x), x / scale) for x in (a, b))
+    return a, b, scale
+
+
+def unit_vector(a: Any, b: Any) -> list[Any]:
+    """``(a, b) / hypot(a, b)``, and zero at the origin."""
+    at_origin = (a == 0) & (b == 0)
+    *parts, _ = rescaled(jnp.where(at_origin, 1, a), b)
+    size = lax.rsqrt(lax.square(parts[0]) + lax.square(parts[1]))
+    return [jnp.where(at_origin, zero_with_no_slope(a + b, at_origin), part * size) for part in parts]
 
 
 def slope_of(function: Function, index: int) -> Function:
@@ -72,6 +92,8 @@ def in_full_precision(function: Function) -> Function:
     def widened(*args: Any) -> Any:
         dtype = args[0].dtype
         wide = jnp.float32 if dtype.itemsize < 4 else dtype
-        return function(*_compat.match_varying_axes(*jnp.broadcast_arrays(*(x.astype(wide) for x in args)))).astype(dtype)
+        return function(*_compat.match_varying_axes(*jnp.broadcast_arrays(*(x.astype(wide) for x in args)))).astype(
+            dtype
+        )
 
     return widened

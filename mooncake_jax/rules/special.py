@@ -72,8 +72,9 @@ elementwise(
 # Beyond this the recurrences between orders cancel, and the asymptotic series has reached float64's precision.
 _FAR = 25
 _FAR_TERMS = 22
-# I1(x) / x, as a series in x**2.
-_I1_OVER_X = [0.5 / (4**k * math.factorial(k) * math.factorial(k + 1)) for k in range(10)]
+# Series in x**2, exact in float64 up to 1.
+I0_SERIES = [1 / (4**k * math.factorial(k) ** 2) for k in range(10)]
+I1_OVER_X_SERIES = [0.5 / (4**k * math.factorial(k) * math.factorial(k + 1)) for k in range(10)]
 
 
 def _far_slope(order: int, size: Any) -> Any:
@@ -95,7 +96,9 @@ def _i0e_slope(x: Any) -> Any:
 def _i1e_slope(x: Any) -> Any:
     sign, i1e, is_near = lax.sign(x), lax.bessel_i1e(x), abs(x) < 1
     near = jnp.where(is_near, x, 0)
-    over_x = jnp.where(is_near, lax.exp(-sign * near) * horner(near * near, _I1_OVER_X), i1e / jnp.where(is_near, 1, x))
+    over_x = jnp.where(
+        is_near, lax.exp(-sign * near) * horner(near * near, I1_OVER_X_SERIES), i1e / jnp.where(is_near, 1, x)
+    )
     return jnp.where(abs(x) > _FAR, _far_slope(1, abs(x)), lax.bessel_i0e(x) - sign * i1e - over_x)
 
 

@@ -1,0 +1,244 @@
+"""JAX's own functions whose derivatives, as JAX writes them, are wrong at an edge or in a tail."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from ..engine.registry import built_in, pattern
+from ..engine.site import Site
+from ..program.ir import Atom, Op
+from ..program.patterns import Graph, Rewrite, fused, jax_function
+from ..program.read import program_of
+from .define import Partial, elementwise
+from .elementary import LN2, horner
+from .slopes import in_full_precision, zero_with_no_slope
+from .special import I0_SERIES, I1_OVER_X_SERIES
+from .structure import behind, on_aligned_operands, scalar_constant
+from .vanishing import vanishing_test
+
+# ---- elementwise custom_jvp functions, known by name
+
+_REPLACEMENTS: dict[str, Callable[[Op], Callable[..., Any]]] = {}
+
+
+def _replace(source: str, *partials: Partial, value: Callable[..., Any] | None = None) -> None:
+    """Give one of JAX's functions these partials. ``value`` is the function, unless the call can be replayed."""
+    name = source.partition(":")[2].lstrip("_")
+    call = fused(name)(lambda *xs, function: function(*xs))
+    _REPLACEMENTS[source] = lambda op: lambda *xs: call(*xs, function=value or op.bind)
+    elementwise(name, *partials)
+
+
+@pattern("custom_jvp_call", fast=False)
+def stock_function(op: Op, graph: Graph) -> Rewrite | None:
+    replacement = _REPLACEMENTS.get(jax_function(op) or "")
+    if replacement is None or not all(jnp.issubdtype(atom.aval.dtype, jnp.floating) for atom in op.inputs):
+        return None
+    return on_aligned_operands(op, replacement(op))
+
+
+def _scipy(name: str) -> Callable[..., Any]:
+    def function(*xs: Any) -> Any:
+        import jax.scipy.special  # slow to import, and already imported by any program that gets here
+
+        return getattr(jax.scipy.special, name)(*xs)
+
+    return function
+
+
+def _over(x: Any, y: Any) -> Any:
+    """The slope of ``x * log(y)`` in ``y``, given that the product is 0 for every ``y`` when ``x`` is 0."""
+    is_corner = (x == 0) & (y == 0)
+    return x / jnp.where(is_corner, 1, y) + zero_with_no_slope(x, is_corner)
+
+
+def _share(a: Any, b: Any, unit: float) -> Any:
+    """The share of ``a`` in a sum of two exponentials. One that is zero has none, even if the other is zero too."""
+    return lax.logistic(jnp.where((a == -jnp.inf) & (b == -jnp.inf), -jnp.inf, unit * (a - b)))
+
+
+# Beyond this, in units of the standard deviation, the normal distribution's asymptotic series is exact in float64.
+_TAIL = 12
+_DOUBLE_FACTORIALS = list(itertools.accumulate(range(1, 30, 2), lambda a, b: a * b))
+
+
+def _tail_series(x: Any, is_far: Any, sign: int) -> Any:
+    """``u + 3 u**2 + 15 u**3 + ...`` for ``u = sign / x**2``, where ``is_far``."""
+    u = sign * lax.square(1 / jnp.where(is_far, x, _TAIL))
+    return u * horner(u, list(map(float, _DOUBLE_FACTORIALS)))
+
+
+@in_full_precision
+def _log_ndtr_slope(x: Any) -> Any:
+    is_far = x < -_TAIL
+    near = jnp.where(is_far, 0, x) / math.sqrt(2)
+    direct = math.sqrt(2 / math.pi) * lax.exp(-(near * near)) / lax.erfc(-near)
+    return jnp.where(is_far, -x / (1 + _tail_series(x, is_far, -1)), direct)
+
+
+def _erfcx_slope(y: Any, x: Any) -> Any:
+    is_far = math.sqrt(2) * x > _TAIL
+    peak = 2 / math.sqrt(math.pi)
+    return jnp.where(is_far, peak * _tail_series(math.sqrt(2) * x, is_far, -1), 2 * x * y - peak)
+
+
+def _dawsn_slope(y: Any, x: Any) -> Any:
+    is_far = math.sqrt(2) * abs(x) > _TAIL
+    return jnp.where(is_far, -_tail_series(math.sqrt(2) * x, is_far, 1), 1 - 2 * x * y)
+
+
+_replace(
+    "scipy/special.py:xlogy",
+    lambda t, _, x, y: t * lax.log(y),
+    lambda t, _, x, y: t * _over(x, y),
+    value=_scipy("xlogy"),
+)
+_replace(
+    "scipy/special.py:xlog1py",
+    lambda t, _, x, y: t * lax.log1p(y),
+    lambda t, _, x, y: t * _over(x, 1 + y),
+    value=_scipy("xlog1py"),
+)
+_replace(
+    "lax/other.py:logaddexp",
+    lambda t, y, a, b: t * _share(a, b, 1),
+    lambda t, y, a, b: t * _share(b, a, 1),
+    value=jnp.logaddexp,
+)
+_replace(
+    "lax/other.py:logaddexp2",
+    lambda t, y, a, b: t * _share(a, b, LN2),
+    lambda t, y, a, b: t * _share(b, a, LN2),
+    value=jnp.logaddexp2,
+)
+_replace("scipy/special.py:log_ndtr", lambda t, y, x: t * _log_ndtr_slope(x))
+_replace("scipy/special.py:_erfcx", lambda t, y, x: t * in_full_precision(_erfcx_slope)(y, x), value=_scipy("erfcx"))
+_replace("scipy/special.py:_dawsn", lambda t, y, x: t * in_full_precision(_dawsn_slope)(y, x), value=_scipy("dawsn"))
+
+
+# ---- custom_jvp functions whose bodies, with our rules and the patterns below, do better than their rules
+
+_BY_BODY = {"ops/special.py:_logsumexp_impl", "numpy/lax_numpy.py:_i0", "scipy/special.py:zeta"}
+
+
+@built_in("forward", "custom_jvp_call")
+def stock_body_forward(site: Site) -> Callable[..., Any] | None:
+    if jax_function(site.op) not in _BY_BODY:
+        return None
+    return site.pushforward(program_of(site.params["call_jaxpr"]), site.active, site.wanted).as_rule()
+
+
+@built_in("reverse", "custom_jvp_call", masks=True)
+def stock_body_reverse(site: Site) -> Callable[..., Any] | None:
+    if jax_function(site.op) not in _BY_BODY:
+        return None
+    return site.adjoint(program_of(site.params["call_jaxpr"]), site.active, site.cotangents or ()).as_rule()
+
+
+# ---- logsumexp
+
+_RESHAPES = ("broadcast_in_dim", "reshape", "transpose", "convert_element_type")
+
+_log_of_sum = fused("log_of_sum")(lambda total, is_empty: lax.log(total))
+# The slope is zero, but the terms are not discarded: one that is log(0) must still give NaN.
+elementwise("log_of_sum", lambda t, y, total, is_empty: t / jnp.where(is_empty, jnp.inf, total), None)
+
+
+def _is_shifted(exponent: Atom, graph: Graph) -> bool:
+    """Whether a maximum has been subtracted, so that the exponentials cannot all underflow."""
+    difference = graph.producer(exponent, "sub")
+    stack = [] if difference is None else [difference.inputs[1]]
+    while stack:
+        atom = behind(stack.pop(), graph, *_RESHAPES, "stop_gradient")
+        if graph.producer(atom, "reduce_max") is not None:
+            return True
+        guard = graph.producer(atom, "select_n", "max")
+        stack += [] if guard is None else guard.inputs[-2:]
+    return False
+
+
+@pattern("log", fast=False)
+def log_of_exponentials(op: Op, graph: Graph) -> Rewrite | None:
+    """A sum of exponentials of ``-inf`` is 0 however they move, so its logarithm is constant."""
+    (total,) = op.inputs
+    summed = graph.producer(behind(total, graph, *_RESHAPES, "abs"), "reduce_sum")
+    if summed is None or not jnp.issubdtype(total.aval.dtype, jnp.floating):
+        return None
+    terms, is_weighted = behind(summed.inputs[0], graph, *_RESHAPES), False
+    while (step := graph.producer(terms, "select_n", "mul")) is not None:
+        moving = [atom for atom in step.inputs if atom in graph.active]
+        if len(moving) != 1:
+            return None
+        terms, is_weighted = behind(moving[0], graph, *_RESHAPES), is_weighted or step.name == "mul"
+    if (exponential := graph.producer(terms, "exp")) is None:
+        return None
+    if not is_weighted and _is_shifted(exponential.inputs[0], graph):
+        return Rewrite([total], lambda x: _log_of_sum(x, x == 0))
+    test = vanishing_test(total, math.inf, graph)
+    return test and Rewrite([total, *test.atoms()], lambda x, *values: _log_of_sum(x, test.vanishes(values)))
+
+
+_weighted_exp = fused("weighted_exp")(lambda x, weight: lax.exp(jnp.where(weight != 0, x, -jnp.inf)) * weight)
+elementwise("weighted_exp", lambda t, y, x, weight: t * y, lambda t, y, x, weight: t * lax.exp(x))
+
+
+@pattern("mul", fast=False)
+def weighted_exponential(op: Op, graph: Graph) -> Rewrite | None:
+    """``logsumexp`` hides the terms whose weight is zero, but they still have a slope in that weight."""
+    exponential, weight = graph.producer(op.inputs[0], "exp"), op.inputs[1]
+    difference = exponential and graph.producer(exponential.inputs[0], "sub")
+    hidden = difference and graph.producer(difference.inputs[0], "select_n")
+    if not difference or not hidden or weight not in graph.active or len(hidden.inputs) != 3:
+        return None
+    guard = graph.producer(behind(hidden.inputs[0], graph, *_RESHAPES), "ne")
+    if guard is None or behind(guard.inputs[0], graph, *_RESHAPES) is not behind(weight, graph, *_RESHAPES):
+        return None
+    if [scalar_constant(atom, graph) for atom in (guard.inputs[1], hidden.inputs[1])] != [0, -math.inf]:
+        return None
+
+    def function(is_shown: Any, x: Any, shift: Any, weight: Any) -> Any:
+        return _weighted_exp(jnp.where(is_shown | (weight == 0), x, -jnp.inf) - shift, weight)
+
+    return Rewrite([hidden.inputs[0], hidden.inputs[2], difference.inputs[1], weight], function)
+
+
+# ---- smooth functions that are written with a kink or a pole at zero
+
+_SINC_SERIES = [(-1) ** k / math.factorial(2 * k + 1) for k in range(10)]
+
+
+def _near_zero(op: Op, x: Atom, series: Callable[[Any], Any]) -> Rewrite:
+    """``op``, computed by ``series`` while ``x`` is small."""
+
+    def function(x: Any, *args: Any) -> Any:
+        is_near = abs(x) < 1
+        return jnp.where(is_near, series(jnp.where(is_near, x, 0)), op.bind(*args))
+
+    return Rewrite([x, *op.inputs], function)
+
+
+@pattern("mul", fast=False)
+def unscaled_bessel(op: Op, graph: Graph) -> Rewrite | None:
+    """``exp(|x|) * i0e(x)``, whose two kinks cancel."""
+    scaled = graph.producer(op.inputs[1], "bessel_i0e", "bessel_i1e")
+    growth = scaled and graph.producer(op.inputs[0], "exp")
+    size = growth and graph.producer(growth.inputs[0], "abs")
+    if not scaled or not size or scaled.inputs[0] not in (*size.inputs, *size.outputs):
+        return None
+    if scaled.name == "bessel_i0e":
+        return _near_zero(op, scaled.inputs[0], lambda x: horner(x * x, I0_SERIES))
+    return _near_zero(op, scaled.inputs[0], lambda x: x * horner(x * x, I1_OVER_X_SERIES))
+
+
+@pattern("div", fast=False)
+def sine_over_angle(op: Op, graph: Graph) -> Rewrite | None:
+    """``sin(x) / x``, whose slope is otherwise the difference of two terms that grow as ``1 / x``."""
+    sine, x = graph.producer(op.inputs[0], "sin"), op.inputs[1]
+    if sine is None or sine.inputs[0] is not x:
+        return None
+    # The quotient is NaN at zero, and stays so.
+    return _near_zero(op, x, lambda x: horner(x * x, _SINC_SERIES) * jnp.where(x == 0, jnp.nan, 1).astype(x.dtype))

@@ -1,0 +1,81 @@
+"""Small questions about a program's structure, for the patterns that mend derivatives at an edge."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from ..program.ir import Atom, Const, Op, Program
+from ..program.patterns import Graph, Rewrite
+from ..program.read import program_of
+
+
+def behind(atom: Atom, graph: Graph, *names: str) -> Atom:
+    """What ``atom`` is made from by any run of ops with these names, each through its first operand."""
+    while (op := graph.producer(atom, *names)) is not None:
+        atom = op.inputs[0]
+    return atom
+
+
+def is_same(first: Atom, second: Atom, graph: Graph) -> bool:
+    """Whether two atoms are one value, which ``vmap`` may have rearranged afresh for each use."""
+    while first is not second:
+        a, b = (graph.producer(atom, "broadcast_in_dim", "transpose") for atom in (first, second))
+        if a is None or b is None or a.params != b.params:
+            return False
+        first, second = a.inputs[0], b.inputs[0]
+    return True
+
+
+def scalar_constant(atom: Atom, graph: Graph) -> Any:
+    """The number that fills ``atom``, if it is known while tracing."""
+    atom = behind(atom, graph, "broadcast_in_dim", "convert_element_type", "pvary")
+    if isinstance(atom, Const) and not atom.is_traced and not atom.aval.shape:
+        return np.asarray(atom.value).item()
+    return None
+
+
+def as_power(op: Op, graph: Graph) -> float | None:
+    """The exponent, if ``op`` raises its first operand to a known real one."""
+    if op.name == "square" or (op.name == "mul" and op.inputs[0] is op.inputs[1]):
+        return 2
+    if op.name == "pow":
+        exponent = scalar_constant(op.inputs[1], graph)
+        return None if isinstance(exponent, complex) else exponent
+    return op.params["y"] if op.name == "integer_pow" else {"sqrt": 1 / 2, "cbrt": 1 / 3}.get(op.name)
+
+
+def _axes_in_result(body: Program, operand: Atom) -> Sequence[int] | None:
+    """The axis of an elementwise program's first result on which each axis of ``operand`` ends up."""
+    places: dict[Atom, Sequence[int]] = {operand: range(operand.aval.ndim)}
+    for op in body.ops:
+        source = next((atom for atom in op.inputs if atom in places), None)
+        if source is None:
+            continue
+        axes = places[source]
+        if op.name == "broadcast_in_dim":
+            axes = [op.params["broadcast_dimensions"][axis] for axis in axes]
+        elif op.name == "transpose":
+            axes = [op.params["permutation"].index(axis) for axis in axes]
+        elif op.has_jaxprs or source.aval.ndim not in (0, op.outputs[0].aval.ndim):
+            continue
+        places.update(dict.fromkeys(op.outputs, axes))
+    return places.get(body.outputs[0])
+
+
+def on_aligned_operands(op: Op, function: Callable[..., Any]) -> Rewrite | None:
+    """Rewrite a call of an elementwise ``custom_jvp`` function as ``function`` of operands with the result's rank.
+
+    Under ``vmap`` the call's operands do not broadcast against each other: its body is what lines them up.
+    """
+    body, rank = program_of(op.params["call_jaxpr"]), op.outputs[0].aval.ndim
+    count = op.params["num_consts"]  # tables of coefficients, which ``function`` has for itself
+    places = [axes for var in body.inputs[count:] if (axes := _axes_in_result(body, var)) is not None]
+    if count + len(places) < len(op.inputs):
+        return None
+
+    def align(x: Any, axes: Sequence[int]) -> Any:
+        return lax.expand_dims(lax.transpose(x, np.argsort(axes).tolist()), [i for i in range(rank) if i not in axes])
+
+    return Rewrite(op.inputs[count:], lambda *xs: function(*map(align, xs, places)))
