@@ -10,6 +10,7 @@ import jax
 from .. import _compat
 from ..config import Config, resolve
 from ..program.lazy import LazyTrace
+from ..program.refs import run_on_values, without_refs
 from . import arguments, under_jax  # noqa: F401  (gives the call its derivatives under JAX)
 from .call import Call, call_p
 
@@ -71,26 +72,20 @@ def _as_one_call(call: Call, thunk: Callable[[], Any]) -> Any:
 
 def _bind(call: Call, jaxpr: _compat.Jaxpr, consts: Sequence[Any]) -> Sequence[Any]:
     """Bind the call. A reference from outside is read before it, and written after it."""
-    count, is_ref = len(jaxpr.outvars), [_compat.is_ref(jax.typeof(const)) for const in consts]
-    values, written = [const[...] if flag else const for const, flag in zip(consts, is_ref)], []
-    if _compat.uses_refs(jaxpr):
-        pure = _compat.discharge_refs(_compat.close_jaxpr(jaxpr))
-        before = [
-            (const, var) for const, var, flag in zip(consts, _compat.binders(pure)[len(pure.consts) :], is_ref) if flag
-        ]
-        after = _compat.open_jaxpr(pure).outvars[count:]
-        written = [ref if last is not first else None for (ref, first), last in zip(before, after, strict=True)]
-        jaxpr, values = pure, [*pure.consts, *values]
-    jaxpr, operands = _compat.close_over_constants(jaxpr, values)
-    results = call_p.bind(*operands, jaxpr=jaxpr, call=call)
-    for ref, value in zip(written, results[count:]):
-        if ref is not None:
+    is_ref = [_compat.is_ref(jax.typeof(const)) for const in consts]
+    if not any(is_ref):
+        jaxpr, operands = _compat.close_over_constants(*without_refs(jaxpr, consts))
+        return call_p.bind(*operands, jaxpr=jaxpr, call=call)
+    values = [const[...] if flag else const for const, flag in zip(consts, is_ref)]
+    results, changes = _as_one_call(call, lambda: run_on_values(jaxpr, consts, values))
+    for ref, value in zip(consts, changes):
+        if value is not None:
             ref[...] = value
-    return results[:count]
+    return results
 
 
 def _with_nnx_state(nnx: Any, call: Call, f: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Flax's objects may not be changed from inside another trace, so ``f`` gets copies, whose changes are passed on."""
+    """Flax's objects may not change inside another trace, so ``f`` gets copies, whose changes are passed on."""
     is_object = lambda node: isinstance(node, (nnx.Module, nnx.Rngs, nnx.Variable, nnx.Pytree))
     leaves, tree = jax.tree.flatten((f, args, kwargs), is_leaf=is_object)
     objects = list(filter(is_object, leaves))

@@ -50,6 +50,12 @@ def without_refs(jaxpr: Jaxpr, consts: Sequence[Any]) -> tuple[Jaxpr, Sequence[A
     return _compat.trace_to_jaxpr(replay, [binder.aval for binder in _compat.binders(jaxpr)[len(consts) :]])
 
 
+def run_on_values(jaxpr: Jaxpr, operands: Sequence[Any], values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """Run a jaxpr as if each reference among its operands held its value. Gives its results, and what it wrote."""
+    pieces = [_Cell(value, x) if _compat.is_ref(jax.typeof(x)) else x for x, value in zip(operands, values)]
+    return _evaluate(jaxpr, pieces), _changes(pieces)
+
+
 def final_contents(jaxpr: Jaxpr, initial: Sequence[Any]) -> list[Any]:
     """Run a jaxpr that takes only references on their initial values, and return what they hold afterwards."""
     cells = [_Cell(value) for value in initial]
