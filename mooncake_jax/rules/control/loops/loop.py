@@ -62,6 +62,10 @@ class Loop:
         """Anything given for each output, as that for the carry and the ``ys``."""
         return list(outputs[: self.carry_count]), list(outputs[self.carry_count : len(self.body.outputs)])
 
+    def goes_on(self, consts: Sequence[Any], carry: Sequence[Any]) -> Any:
+        assert self.test is not None
+        return self.test.run(*consts, *carry)[0]
+
     def sources(self, context: Context) -> tuple[list[int], list[int]]:
         """The operands that can reach each input of the body, and each output, after any number of steps."""
         direct = dependencies(self.body, context)
@@ -143,8 +147,5 @@ def strides(body: Program, loop: Loop) -> dict[int, int]:
 
 def is_nested(site: Site) -> bool:
     """Whether the op is in the body of a loop, which will keep once for each of its steps whatever this keeps."""
-    return any(op.name in LOOPS and rule.name != REWRITE for op, rule in site.context.enclosing[:-1])
-
-
-# The name of the rules that restate a loop and leave differentiating it to the others.
-REWRITE = "hoist_from_loop"
+    # A fast rule only restates its loop, with other ops around it.
+    return any(op.name in LOOPS and not rule.fast for op, rule in site.context.enclosing[:-1])

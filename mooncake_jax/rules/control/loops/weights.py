@@ -7,14 +7,15 @@ a matrix of that size twice more. Over all the steps at once it is one ordinary 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from ....engine.derivatives import Adjoint
-from ....program.ir import Atom, Op, Program, Var, nbytes, splice
-from ....program.patterns import fused
+from ....program.ir import Atom, Op, Program, Var, nbytes, rename, splice
+from ....program.patterns import Graph, fused
 from ....program.stage import stage
 from ...define import linear, sharding_of, total
 
@@ -31,6 +32,35 @@ def weights_of(op: Op, invariant: Collection[Atom]) -> Atom | None:
         if is_fixed == [True, False] and nbytes(weights.aval) >= nbytes(other.aval) > 0:
             return weights
     return None
+
+
+def split_joined_products(body: Program, invariant: Collection[Atom], carried: Collection[Atom]) -> Program:
+    """Turn ``concatenate([x, h]) @ w`` into a sum of products where only some pieces depend on the carry."""
+    graph = Graph(body, ())
+    ops: list[Op] = []
+    names: dict[Atom, Atom] = {}
+    for op in body.ops:
+        weights = weights_of(op, invariant)
+        side = int(weights is op.inputs[0]) if weights else 0
+        joined = graph.producer(op.inputs[side], "concatenate") if weights else None
+        if (
+            joined is None
+            or tuple(op.params["dimension_numbers"][0][side]) != (joined.params["dimension"],)
+            or len({piece in carried for piece in joined.inputs}) == 1
+            or op.outputs[0].aval.dtype.itemsize < 4  # each term would be rounded on its own
+        ):
+            ops.extend(rename([op], names))
+            continue
+        args = [names.get(atom, atom) for atom in (weights, *joined.inputs)]  # type: ignore[arg-type]
+        program, _ = stage(functools.partial(_piece_by_piece, op, side), *(atom.aval for atom in args))
+        (names[op.outputs[0]],) = splice(ops, program, args, op.source)
+    return Program(body.inputs, ops, [names.get(atom, atom) for atom in body.outputs]).pruned()
+
+
+def _piece_by_piece(product: Op, side: int, weights: Any, *pieces: Any) -> Any:
+    (axis,), (weights_axis,) = (product.params["dimension_numbers"][0][i] for i in (side, 1 - side))
+    blocks = jax.lax.split(weights, [piece.shape[axis] for piece in pieces], weights_axis)
+    return total([product.bind(*(pair[::-1] if side else pair)) for pair in zip(pieces, blocks)])
 
 
 _unmasked = fused("unmasked")(lambda x: x)

@@ -19,11 +19,6 @@ from .loop import PASSES, Loop, is_nested, loop_dependencies
 from .step import Step, step_number
 
 
-def _test(loop: Loop, consts: Sequence[Any], carry: Sequence[Any]) -> Any:
-    assert loop.test is not None
-    return loop.test.run(*consts, *carry)[0]
-
-
 @built_in("forward", "while", dependencies=loop_dependencies)
 def while_forward(site: Site) -> Callable[..., Any]:
     loop = Loop.of(site.op)
@@ -34,7 +29,7 @@ def while_forward(site: Site) -> Callable[..., Any]:
         body = pushed.body.given(consts)
 
         def test(carry: Any) -> Any:
-            return _test(loop, primals[: loop.const_count], [x for x, _ in carry])
+            return loop.goes_on(primals[: loop.const_count], [x for x, _ in carry])
 
         return pushed.results(lax.while_loop(test, lambda carry: body(carry)[0], carry))
 
@@ -74,12 +69,12 @@ def _first_pass(step: Step, operands: Sequence[Any]) -> tuple[Callable[..., Any]
 
     def run_one(state: Any) -> Any:
         carry, _ = body(state[2])
-        return state[0] + 1, _test(step.loop, consts, carry), carry
+        return state[0] + 1, step.loop.goes_on(consts, carry), carry
 
     def run_until(stop: Any, state: Any) -> Any:
         return lax.while_loop(lambda state: state[1] if stop is None else state[1] & (state[0] < stop), run_one, state)
 
-    return run_until, (step_number(), _test(step.loop, consts, carry), carry)
+    return run_until, (step_number(), step.loop.goes_on(consts, carry), carry)
 
 
 def _counted(site: Site, step: Step) -> Strategy:
@@ -150,7 +145,7 @@ def _taped(site: Site, step: Step, effect: str) -> Strategy:
             return count + 1, carry, store(tape, count, taped)
 
         state = step_number(), carry, allocate([var.aval for var in step.taped], capacity)
-        count, carry, tape = lax.while_loop(lambda state: _test(step.loop, consts, state[1]), run_one, state)
+        count, carry, tape = lax.while_loop(lambda state: step.loop.goes_on(consts, state[1]), run_one, state)
 
         def pull(totals: Any) -> Any:
             like = jax.ShapeDtypeStruct((), count.dtype)

@@ -1,0 +1,183 @@
+"""Moving work out of a loop before it is differentiated, so that its derivative is outside the loop too.
+
+What is the same at every step moves in front of the loop. In a ``scan``, a product with invariant weights moves in
+front if it does not depend on the carry, and behind if the carry does not depend on it, to become one large product.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from ....engine.registry import built_in, has_user_rule
+from ....engine.site import Site
+from ....program.ir import Atom, Op, Program, Var, dependents, free_variables, nbytes, prune, rename, splice
+from ....program.stage import stage
+from .body import invariant_ops, is_free
+from .checkpoints import describe_bytes
+from .loop import LOOPS, PASSES, Loop, loop_dependencies, strides
+from .passing import passing
+from .saving import is_cheap
+from .weights import split_joined_products, weights_of
+
+
+@built_in("reverse", *LOOPS, fast=True, masks=True, dependencies=loop_dependencies)
+def hoist_from_loop(site: Site) -> Callable[..., Any] | None:
+    outer = site.context.enclosing[:-1]
+    if outer and outer[-1][1] is site.context.enclosing[-1][1]:
+        return None  # this is the loop that was left
+    budget = site.config.loop_memory
+    parts = _Parts.of(site.op, site, budget // 2)
+    if parts is None:
+        return None
+    products = sum(op.name == "dot_general" for op in (*parts.before, *parts.after))
+    site.note(f"moves {len(parts.fixed)} invariant op(s) and {products} product(s) out of the loop")
+    if parts.stacked_bytes:
+        site.note(f"these stack {describe_bytes(parts.stacked_bytes)}")
+        config = dataclasses.replace(site.config, loop_memory=budget - parts.stacked_bytes)
+        site.context = site.context.replace(config=config)
+    program = passing(parts.program(site.op), site.params.get(PASSES, ()))
+    return site.adjoint(program, site.active, site.cotangents or ()).as_rule()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Parts:
+    """The ops of a loop's body that are to leave it."""
+
+    loop: Loop
+    invariants: Sequence[int]  # the positions of the inputs that never change
+    fixed: Sequence[Op]
+    before: Sequence[Op] = ()
+    after: Sequence[Op] = ()
+
+    @staticmethod
+    def of(op: Op, site: Site, budget: int) -> _Parts | None:
+        """``None`` if nothing would move. Products do only if what they stack fits in ``budget``."""
+        loop = Loop.of(op)
+        if loop.length == 0 or has_user_rule(op, site.config):
+            return None
+        body = _with_inner_loops_hoisted(loop.body, site)
+        invariants = [*range(loop.const_count), *(i for i, stride in strides(body, loop).items() if not stride)]
+        parts = _Parts._fixed(dataclasses.replace(loop, body=body), invariants)
+        if budget and not loop.may_be_empty and loop.length > 1:
+            with_products = parts._with_products()
+            parts = with_products if 0 < with_products.stacked_bytes <= budget else parts
+        is_worthwhile = parts.stacked_bytes or any(var.aval.shape for op in parts.fixed for var in op.outputs)
+        return parts if is_worthwhile else None
+
+    @staticmethod
+    def _fixed(loop: Loop, invariants: Sequence[int]) -> _Parts:
+        given = [loop.body.inputs[index] for index in invariants]
+        fixed = invariant_ops(loop.body, given, lambda op: not loop.may_be_empty or is_cheap(op) or not op.has_jaxprs)
+        return _Parts(loop, invariants, [op for op in fixed if not is_free(op)])
+
+    @property
+    def _invariant_ops(self) -> list[Op]:
+        body, fixed = self.loop.body, set(self.fixed)
+        return invariant_ops(body, [body.inputs[i] for i in self.invariants], lambda op: op in fixed or is_free(op))
+
+    @property
+    def _invariant(self) -> set[Atom]:
+        inputs = (self.loop.body.inputs[index] for index in self.invariants)
+        return {*inputs, *(var for op in self._invariant_ops for var in op.outputs)}
+
+    def _with_products(self) -> _Parts:
+        loop = self.loop
+        carry = [loop.body.inputs[index] for index in loop.carried if index not in self.invariants]
+        body = split_joined_products(loop.body, self._invariant, dependents(loop.body.ops, carry))
+        parts = _Parts._fixed(dataclasses.replace(loop, body=body), self.invariants)
+        invariant = parts._invariant
+        varying = [op for op in body.ops if invariant.isdisjoint(op.outputs)]
+        stays = {op for op in varying if op.has_effects or not (is_cheap(op) or weights_of(op, invariant))}
+
+        late = dependents(varying, [*carry, *(var for op in stays for var in op.outputs)])
+        products = [op for op in varying if op.name == "dot_general" and op not in stays]
+        before = prune(varying, [op.outputs[0] for op in products if op.outputs[0] not in late], keep_effects=False)
+
+        needed = [*body.outputs[: loop.carry_count], *(atom for op in stays for atom in op.inputs)]
+        early = {*prune(varying, needed), *before, *stays}
+        following = dependents(varying, [op.outputs[0] for op in products if op not in early])
+        return dataclasses.replace(parts, before=before, after=[op for op in varying if following & {*op.outputs}])
+
+    @property
+    def stacked_bytes(self) -> int:
+        """A bound on what the products that move need to keep: their operands, their results and its cotangents."""
+        if not self.before and not self.after:
+            return 0
+        touched = {atom for op in (*self.before, *self.after) for atom in (*op.inputs, *op.outputs)}
+        varying = touched.difference(self._invariant, self.loop.split(self.loop.body.inputs)[2])
+        return self.loop.length * sum(nbytes(atom.aval) for atom in varying if isinstance(atom, Var))
+
+    def program(self, op: Op) -> Program:
+        """The whole loop again, from its operands to its own results."""
+        return stage(lambda *operands: self._run(op, operands), *(atom.aval for atom in op.inputs), inline=False)[0]
+
+    def _run(self, op: Op, operands: Sequence[Any]) -> list[Any]:
+        loop, body = self.loop, self.loop.body
+        _, carry_in, xs_in = loop.split(body.inputs)
+        carry_out, ys_out = loop.split_outputs(body.outputs)
+        consts, carry, xs = loop.split(operands)
+        moved = {*self.fixed, *self.before, *self.after}
+        # Each part runs its own copy of the ops that are free.
+        free = [other for other in self._invariant_ops if other not in moved]
+        shared = {body.inputs[index]: operands[index] for index in self.invariants}
+        shared.update(_evaluate(self._invariant_ops, shared, [var for other in self.fixed for var in other.outputs]))
+
+        def for_each_step(ops: Sequence[Op], stacks: dict[Any, Any], outputs: Sequence[Atom]) -> dict[Any, Any]:
+            def layer(values: Sequence[Any]) -> list[Any]:
+                found = _evaluate([*free, *ops], {**shared, **dict(zip(stacks, values))}, outputs)
+                return [found[atom] for atom in outputs]
+
+            return dict(zip(outputs, jax.vmap(layer)(list(stacks.values())))) if outputs else {}
+
+        stacks = dict(zip(xs_in, xs))
+        stacks.update(for_each_step(self.before, stacks, [var for other in self.before for var in other.outputs]))
+        late = {var for other in self.after for var in other.outputs}
+        wanted = [*(y for y in ys_out if y not in late), *free_variables([*free, *self.after], ())]
+        stacked = [
+            atom for atom in dict.fromkeys(wanted) if atom not in stacks and (atom in ys_out or atom not in shared)
+        ]
+        inside = [other for other in body.ops if other not in moved]
+        read = [var for var in free_variables(prune(inside, [*carry_out, *stacked]), body.outputs) if var in stacks]
+
+        def step(carry: Sequence[Any], xs: Sequence[Any]) -> Any:
+            given = {**dict(zip(carry_in, carry)), **shared, **dict(zip(read, xs))}
+            found = _evaluate(inside, given, [*carry_out, *stacked], with_effects=True)
+            return [found[atom] for atom in carry_out], [found[atom] for atom in stacked]
+
+        if loop.test is not None:
+            return lax.while_loop(lambda carry: loop.goes_on(consts, carry), lambda carry: step(carry, ())[0], carry)
+        options = {name: op.params[name] for name in ("length", "reverse", "unroll")}
+        carry, ys = lax.scan(step, carry, [stacks[var] for var in read], **options)
+        stacks.update(zip(stacked, ys))
+        stacks.update(for_each_step(self.after, stacks, [y for y in ys_out if y in late]))
+        return [*carry, *(stacks[atom] for atom in ys_out)]
+
+
+def _evaluate(
+    ops: Sequence[Op], given: dict[Any, Any], outputs: Collection[Atom], with_effects: bool = False
+) -> dict[Any, Any]:
+    needed = prune(ops, outputs, with_effects)
+    inputs = free_variables(needed, outputs)
+    return dict(zip(outputs, Program(inputs, needed, list(outputs)).run(*(given[var] for var in inputs))))
+
+
+def _with_inner_loops_hoisted(body: Program, site: Site) -> Program:
+    """``body``, with what is invariant in its own loops moved out of them, from where it may move further."""
+    key = ("hoisted", site.context.key)
+    if key not in body.memo:
+        ops: list[Op] = []
+        names: dict[Atom, Atom] = {}
+        for op in body.ops:
+            (renamed,) = rename([op], names)
+            parts = _Parts.of(op, site, budget=0) if op.name in LOOPS else None
+            if parts is None:
+                ops.append(renamed)
+            else:
+                names.update(zip(op.outputs, splice(ops, parts.program(op), renamed.inputs, op.source)))
+        body.memo[key] = Program(body.inputs, ops, [names.get(atom, atom) for atom in body.outputs]) if names else None
+    return body.memo[key] or body
