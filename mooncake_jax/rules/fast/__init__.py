@@ -7,3 +7,5 @@ from . import normalisation
 from . import softmax
 from . import attention
 from . import saving
+from . import feed_forward
+from . import linalg

@@ -1,4 +1,4 @@
 """Rules for solves, factorisations and functions of matrices."""
 
 # ruff: noqa: F401
-from . import implicit, qr, solves, spectral, triangular
+from . import determinants, implicit, matrix_functions, qr, similarity, solves, spectral, triangular

@@ -22,6 +22,7 @@ from ...engine.site import Site
 from ...errors import RuleError
 from ...program.ir import Atom, Op, Program
 from ...program.read import program_of
+from .axes import Labels, forwards
 
 
 def _groups(op: Op, operands: Sequence[Any]) -> list[Sequence[Any]]:
@@ -114,22 +115,14 @@ def _used_systems(site: Site, cotangents: Sequence[Cotangent]) -> list[Any]:
 
 
 def _independent_axes(matvec: Program) -> set[int]:
-    """The axes of its last input along which a matrix product is only batched. None, for any other program."""
+    """The axes of its last input along which the operator is only batched, as far as can be seen."""
     x = matvec.inputs[-1]
-    origins: dict[Atom, list[int | None]] = {x: list(range(x.aval.ndim))}  # for each axis, the one of x that it is
+    labels: dict[Atom, Labels] = {x: tuple(range(x.aval.ndim))}
     for op in matvec.ops:
-        reached = [index for index, atom in enumerate(op.inputs) if atom in origins]
-        if not reached:
-            continue
-        axes = origins[op.inputs[reached[0]]]
-        if op.name == "transpose":
-            axes = [axes[axis] for axis in op.params["permutation"]]
-        elif op.name == "dot_general" and len(reached) == 1:
-            contracted, batch = (pair[reached[0]] for pair in op.params["dimension_numbers"])
-            free = [origin for axis, origin in enumerate(axes) if axis not in (*contracted, *batch)]
-            others: list[int | None] = [None] * (op.outputs[0].aval.ndim - len(batch) - len(free))
-            axes = [*(axes[axis] for axis in batch), *(others + free if reached[0] else free + others)]
-        else:
-            return set()
-        origins[op.outputs[0]] = axes
-    return {axis for axis, origin in enumerate(origins.get(matvec.outputs[0], ())) if axis == origin}
+        reached = [position for position, atom in enumerate(op.inputs) if atom in labels]
+        if reached:
+            found = forwards(op, reached[0], labels[op.inputs[reached[0]]]) if len(reached) == 1 else None
+            if found is None:
+                return set()
+            labels[op.outputs[0]] = found
+    return {axis for axis, label in enumerate(labels.get(matvec.outputs[0], ())) if axis == label}

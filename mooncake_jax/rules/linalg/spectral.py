@@ -62,14 +62,10 @@ def _paired(left: Any, da: Any, right: Any, used: Any) -> Any:
 
 
 def _partial_spectrum(site: Site) -> str | None:
-    is_whole = site.params["subset_by_index"] in (None, (0, min(site.avals[0].shape[-2:], key=_static_size)))
-    if is_whole or not site.params.get("compute_uv", True):
+    subset = site.params["subset_by_index"]
+    if subset is None or subset == (0, min(site.avals[0].shape[-2:])) or not site.params.get("compute_uv", True):
         return None
     return "the derivative of a vector needs all the others, so slice the results instead of using subset_by_index"
-
-
-def _static_size(size: Any) -> float:
-    return size if isinstance(size, int) else float("inf")
 
 
 @tangent_map("eigh", obstacle=_partial_spectrum)
@@ -111,7 +107,7 @@ def _singular_vectors_tangent(
     """``dU``, from ``inside = Uᴴ dA V`` and ``moved = dA V``. ``dV`` is the same for the adjoint of ``A``."""
     size = values.shape[-1]
     thin, complement = u[..., :size], u[..., size:]
-    in_thin = used if used is None or used.shape[-1] == 1 else used[..., :size]
+    in_thin = None if used is None else used[..., :size]
     stretch, twist = (inside + dagger(inside)) / 2, (inside - dagger(inside)) / 2
     sums = as_row(values) + as_column(values)
     spin = _over_gaps(stretch, values, in_thin) + _divide(twist, sums, _off_diagonal(twist, in_thin))
@@ -127,12 +123,9 @@ def _singular_vectors_tangent(
     if u.shape[-1] == size:
         return du
     # The complement follows the span of the thin vectors, whatever ties there are among those.
-    is_followed = (
-        None if used is None else as_row((used if used.shape[-1] == 1 else used[..., size:]).any(-1)[..., None])
-    )
-    return jnp.concatenate(
-        [du, complement_tangent(thin, _divide(outside, as_row(values), is_followed), complement)], -1
-    )
+    is_followed = None if used is None else as_row(used[..., size - u.shape[-1] :].any(-1, keepdims=True))
+    leaning = _divide(outside, as_row(values), is_followed)
+    return jnp.concatenate([du, complement_tangent(thin, leaning, complement)], -1)
 
 
 def _with_right_vectors(site: Site, a: Any) -> tuple[Sequence[Any], Sequence[Any]]:

@@ -1,0 +1,87 @@
+"""Following an axis through the ops that rearrange an array, to tell a batch axis from a row or a column.
+
+Each axis has a label, or ``None``. An axis of size 1 has none, nor has one that an op makes, cuts or reverses.
+"""
+
+from collections.abc import Hashable, Sequence
+
+from ...program.ir import Atom, Op, Program
+from ...program.patterns import jax_function
+from ...program.read import CALLS, callee, program_of
+
+Labels = tuple[Hashable, ...]
+
+REARRANGING = frozenset({"transpose", "broadcast_in_dim", "squeeze", "reshape", "slice", "rev", "pad"})
+_ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj convert_element_type copy
+    cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow is_finite le lgamma log log1p
+    log2 logistic lt max min mul ne neg not or pow real round rsqrt select_n sign sin sinh sqrt square stop_gradient sub
+    tan tanh xor""".split()  # noqa: SIM905
+)
+
+
+def labelled(atom: Atom, labels: Sequence[Hashable]) -> Labels:
+    return tuple(None if size == 1 else label for size, label in zip(atom.aval.shape, labels))
+
+
+def body_of(op: Op) -> Program | None:
+    """The program of a call, or of one of JAX's own functions with a custom rule."""
+    if op.name in CALLS:
+        return program_of(callee(op.name, op.params))
+    return program_of(op.params["call_jaxpr"]) if jax_function(op) else None
+
+
+def is_elementwise(op: Op) -> bool:
+    body = body_of(op)
+    if body is None:
+        return op.name in _ELEMENTWISE
+    spreads_scalar = [inner.name == "broadcast_in_dim" and not inner.inputs[0].aval.shape for inner in body.ops]
+    return len(op.outputs) == 1 and all(spreads or is_elementwise(o) for o, spreads in zip(body.ops, spreads_scalar))
+
+
+def sources(op: Op, position: int) -> Sequence[int | None] | None:
+    """For each axis of the result, the axis of one operand that it carries over whole. ``None`` for other ops."""
+    before, after = op.inputs[position].aval.shape, op.outputs[0].aval.shape
+    found: Sequence[int | None]
+    if op.name == "transpose":
+        found = op.params["permutation"]
+    elif op.name == "broadcast_in_dim":
+        places = {place: axis for axis, place in enumerate(op.params["broadcast_dimensions"])}
+        found = [places.get(place) for place in range(len(after))]
+    elif op.name in ("squeeze", "reshape"):
+        long = [axis for axis, size in enumerate(before) if size != 1]
+        is_reordered = op.name == "reshape" and op.params["dimensions"] is not None
+        if is_reordered or [before[axis] for axis in long] != [size for size in after if size != 1]:
+            return None
+        found = [None if size == 1 else long.pop(0) for size in after]
+    elif op.name == "rev":
+        found = [None if axis in op.params["dimensions"] else axis for axis in range(len(after))]
+    elif op.name == "pad":
+        if any(any(edges) for edges in op.params["padding_config"]):
+            return None
+        found = range(len(after))
+    elif op.name == "dot_general":
+        contracted, batch = (pair[position] for pair in op.params["dimension_numbers"])
+        free = [axis for axis in range(len(before)) if axis not in (*contracted, *batch)]
+        others = [None] * (len(after) - len(batch) - len(free))
+        found = [*batch, *others, *free] if position else [*batch, *free, *others]
+    elif op.name == "slice" or is_elementwise(op):
+        found = range(len(after)) if before else [None] * len(after)
+    else:
+        return None
+    return [axis if axis is not None and before[axis] == size != 1 else None for axis, size in zip(found, after)]
+
+
+def forwards(op: Op, position: int, labels: Labels) -> Labels | None:
+    """The labels of the result, from those of one operand."""
+    found = sources(op, position)
+    return None if found is None else tuple(None if axis is None else labels[axis] for axis in found)
+
+
+def backwards(op: Op, position: int, labels: Labels) -> Labels | None:
+    """The labels of one operand, from those of the result."""
+    found = sources(op, position)
+    if found is None:
+        return None
+    carried = dict(zip(found, labels))
+    return tuple(carried.get(axis) for axis in range(op.inputs[position].aval.ndim))
