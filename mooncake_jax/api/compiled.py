@@ -11,6 +11,7 @@ import numpy as np
 
 from .. import _compat
 from ..config import Config
+from ..debug.watch import reported
 from .signatures import CallSignature
 from .traced import for_platform, platform_of
 
@@ -20,7 +21,7 @@ class PreparedCache:
 
     def __init__(self, title: str, function: Callable[..., Any], signature: CallSignature, config: Config) -> None:
         started = time.perf_counter()
-        self._title, self._signature = title, signature
+        self._title, self._signature, self._config = title, signature, config
         self._plain_results: dict[int, Any] = {}
         specs = signature.dynamic_specs()
 
@@ -39,7 +40,7 @@ class PreparedCache:
             self._compiled = into_buffers.lower(self._buffers.specs, *specs).compile()
         else:
             self._compiled = self._traced.lower().compile()
-        self._is_direct = not (signature.static or self._plain_results or config.reuse_buffers)
+        self._is_direct = not (signature.static or self._plain_results or config.reuse_buffers or config.debug)
         self._seconds = time.perf_counter() - started
 
     def __call__(self, *args: Any) -> Any:
@@ -51,7 +52,8 @@ class PreparedCache:
                 if not any(isinstance(leaf, _compat.Tracer) for leaf in jax.tree.leaves(args)):
                     self._explain_failure(self._signature.dynamic_part(args))
                     raise
-        return self._with_plain_results(self._checked_call(self._signature.dynamic_part(args)))
+        dynamic = self._signature.dynamic_part(args)
+        return self._with_plain_results(reported(self._config, lambda: self._checked_call(dynamic)))
 
     def _checked_call(self, dynamic: Sequence[Any]) -> Any:
         self._signature.check_types(dynamic)
@@ -84,9 +86,13 @@ class PreparedCache:
             [plain[i] if i in plain else next(arrays) for i in range(self._result_tree.num_leaves)]
         )
 
+    def memory_analysis(self) -> Any:
+        """XLA's account of the memory that one call needs, as from ``jax.stages.Compiled.memory_analysis``."""
+        return self._compiled.memory_analysis()
+
     def __repr__(self) -> str:
         text = f"{self._title}({self._signature.describe()}), built in {self._seconds:.2f} s"
-        if (memory := self._compiled.memory_analysis()) is not None:
+        if (memory := self.memory_analysis()) is not None:
             temporary, results = _in_units(memory.temp_size_in_bytes), _in_units(memory.output_size_in_bytes)
             text += f"; memory: {temporary} temporary, {results} results"
         return f"<{text}>"

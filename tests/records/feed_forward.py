@@ -1,0 +1,12 @@
+import jax.numpy as jnp
+
+from . import Record, normal
+
+
+def block(x, up, down):
+    """Just large enough, in float32, to run in chunks."""
+    rows = jnp.linspace(0.5, 1.5, 6144, dtype=x.dtype)[:, None] * x
+    return (jnp.tanh(rows @ up) @ down).mean(0)
+
+
+RECORDS = [Record("feed_forward", block, [(normal(2), normal(2, 256), normal(256, 2) / 16)])]
