@@ -14,7 +14,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from .define import elementwise
+from .elementary import horner
 from .slopes import by_forward_passes, in_full_precision, slope_of
+from .special import BERNOULLI
 
 _MOST_TERMS = 1_000_000
 
@@ -114,8 +116,18 @@ _by_each_argument("random_gamma_grad", _quantile_slope)
 # ---- beta
 
 
+def _stirling_remainder(x: Any) -> Any:
+    return horner(lax.square(1 / x), [number / (2 * k * (2 * k - 1)) for k, number in enumerate(BERNOULLI, 1)]) / x
+
+
 def _log_beta(a: Any, b: Any) -> Any:
-    return lax.lgamma(a) + lax.lgamma(b) - lax.lgamma(a + b)
+    """For a large parameter, the two values of ``lgamma`` that nearly cancel are subtracted in Stirling's formula."""
+    big, small = jnp.where(a > b, a, b), jnp.where(a > b, b, a)
+    is_far = big > 10
+    far = jnp.where(is_far, big, 10)
+    rise = (far - 0.5) * lax.log1p(small / far) + small * (lax.log(far + small) - 1)
+    rise += _stirling_remainder(far + small) - _stirling_remainder(far)
+    return lax.lgamma(small) - jnp.where(is_far, rise, lax.lgamma(a + b) - lax.lgamma(big))
 
 
 def _beta_tail(a: Any, b: Any, x: Any) -> Any:
@@ -131,7 +143,7 @@ def _beta_tail(a: Any, b: Any, x: Any) -> Any:
         return 1 + odd / (1 + even / rest)
 
     fraction = _unwind(step, jnp.minimum(a, b), lax.log(x * (a + b) / (a + 1)))
-    tail = lax.exp(log_power + lax.lgamma(a + b) - lax.lgamma(a + 1) - lax.lgamma(b)) / fraction
+    tail = lax.exp(log_power - _log_beta(a + 1, b)) / ((a + b) * fraction)
     return jnp.where(is_upper, -tail, tail)
 
 

@@ -24,9 +24,10 @@ elementwise("erf_inv", lambda t, y, x: t * (lax.exp(y * y) / _ERF_PEAK))
 
 @in_full_precision
 def _trigamma(x: Any) -> Any:
-    """XLA's polygamma loses its digits below zero, so those arguments are reflected."""
-    is_reflected = x < 0
-    direct = lax.polygamma(jnp.ones_like(x), jnp.where(is_reflected, 1 - x, x))
+    """XLA's polygamma loses its digits below zero, and underflows early."""
+    is_reflected, is_far = x < 0, x > 1e4
+    direct = lax.polygamma(jnp.ones_like(x), jnp.where(is_reflected, 1 - x, jnp.where(is_far, 1, x)))
+    direct = jnp.where(is_far, horner(1 / jnp.where(is_far, x, 1), [None, 1, 1 / 2, 1 / 6]), direct)
     fraction = jnp.where(is_reflected, x - lax.round(x), 0.5)
     return jnp.where(is_reflected, lax.square(math.pi / lax.sin(math.pi * fraction)) - direct, direct)
 
@@ -38,9 +39,9 @@ def _polygamma_by_order(t: Any, y: Any, order: Any, x: Any) -> Any:
     )
 
 
-# B(2k) / (2k)!, for k from 1.
-_BERNOULLI = [1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510]
-_CORRECTIONS = [number / math.factorial(2 * k) for k, number in enumerate(_BERNOULLI, 1)]
+# B(2k), for k from 1.
+BERNOULLI = [1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510]
+_CORRECTIONS = [number / math.factorial(2 * k) for k, number in enumerate(BERNOULLI, 1)]
 _ZETA_TERMS = 12
 
 

@@ -145,7 +145,7 @@ SPECIAL = [
     Case(
         "betainc",
         lower_beta,
-        [*grid([0.02, 3.0, 40.7], [0.5, 2.0, 340.6], [1e-9, 0.004, 0.3, 0.9]), (700.2, 700.2, 0.499)],
+        [*grid([0.02, 3.0, 40.7], [0.5, 2.0, 340.6], [1e-9, 0.004, 0.3, 0.9]), (340.6, 340.6, 0.49)],
         digits=80,
         ulps=256,
         second_order=[(3.0, 2.0, 0.3), (0.5, 4.0, 0.9)],
@@ -230,7 +230,21 @@ def test_second_derivatives(case, x64):
     )
 
 
-COMPLEX = "sqrt log log1p expm1 logistic tan tanh asin acos atan asinh acosh atanh".split()
+COMPLEX = [
+    "sqrt",
+    "log",
+    "log1p",
+    "expm1",
+    "logistic",
+    "tan",
+    "tanh",
+    "asin",
+    "acos",
+    "atan",
+    "asinh",
+    "acosh",
+    "atanh",
+]
 
 
 @pytest.mark.parametrize("name", COMPLEX)

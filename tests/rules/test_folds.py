@@ -52,13 +52,13 @@ def test_the_pullback_of_a_ragged_product_is_its_transpose(name, x64):
 
 
 def test_a_gamma_sample_moves_with_its_quantile(x64):
-    shapes, step = np.array([0.002, 0.002, 0.3, 1.0, 4.0, 50.0]), 1e-6
+    shapes, step = np.array([0.0001, 0.002, 0.3, 1.0, 4.0, 50.0]), 1e-6
     draw = lambda a: jax.random.loggamma(jax.random.key(3), a)
     log_samples, slopes = jax.jit(lambda a: mj.jvp(draw, (a,), (jnp.ones_like(a),), config=STRICT))(shapes)
 
     # Where the sample underflows, its distribution function is x**a / gamma(a + 1).
-    is_tiny = log_samples < -100
-    levels = scipy.special.gammainc(shapes, np.exp(np.maximum(log_samples, -100)))
+    is_tiny = log_samples < -50
+    levels = scipy.special.gammainc(shapes, np.exp(np.maximum(log_samples, -50)))
     up, down = (np.log(scipy.special.gammaincinv(shapes * (1 + sign * step), levels)) for sign in (1, -1))
     true = np.where(
         is_tiny, (scipy.special.digamma(shapes + 1) - log_samples) / shapes, (up - down) / (2 * step * shapes)
@@ -69,7 +69,24 @@ def test_a_gamma_sample_moves_with_its_quantile(x64):
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 def test_narrow_floats_keep_their_dtype_and_nearly_their_digits(dtype):
-    names = "sqrt rsqrt cbrt exp2 log1p logistic tanh tan asin atan asinh atanh erf digamma bessel_i1e cumprod".split()
+    names = [
+        "sqrt",
+        "rsqrt",
+        "cbrt",
+        "exp2",
+        "log1p",
+        "logistic",
+        "tanh",
+        "tan",
+        "asin",
+        "atan",
+        "asinh",
+        "atanh",
+        "erf",
+        "digamma",
+        "bessel_i1e",
+        "cumprod",
+    ]
     functions = [getattr(lax, name) for name in names]
     functions += [lambda x, f=f: f(x, 1 + x) for f in (lax.pow, lax.atan2, jnp.hypot, jnp.logaddexp, special.xlogy)]
     functions += [lambda x: jnp.linalg.norm(x[:, None], axis=1)]
