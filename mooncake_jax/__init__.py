@@ -21,6 +21,7 @@ from .api.transforms import grad, jvp, linearize, value_and_grad, vjp
 from .config import Config
 from .engine.registry import RuleSet
 from .errors import CacheMismatchError, LoopMemoryError, MissingRuleError, MooncakeError, NonFiniteError, RuleError
+from .explain import explain
 
 __version__ = "0.1.0"
 
@@ -35,6 +36,7 @@ __all__ = [
     "RuleSet",
     "Signature",
     "differentiable",
+    "explain",
     "from_jax",
     "frule",
     "grad",

@@ -16,7 +16,19 @@ if jax.__version_info__ < OLDEST_JAX:
     )
 
 # ruff: noqa: E402
-from jax._src import ad_checkpoint, ad_util, api, core, dtypes, hijax, sharding_impls, source_info_util, traceback_util
+from jax._src import (
+    ad_checkpoint,
+    ad_util,
+    api,
+    callback,
+    core,
+    debugging,
+    dtypes,
+    hijax,
+    sharding_impls,
+    source_info_util,
+    traceback_util,
+)
 from jax._src import config as jax_config
 from jax._src import linear_util as lu
 from jax._src import mesh as mesh_lib
@@ -120,10 +132,14 @@ def run_trace(trace: Any, function: Callable[..., Sequence[Any]], avals: Sequenc
     with source_info_util.reset_name_stack():
         source = source_info_util.current()
         arguments = [trace.new_arg(aval, source) for aval in avals]
-        with core.set_current_trace(trace):
-            results = function(*arguments)
-        results = [trace.to_jaxpr_tracer(canonicalize_value(result), source) for result in results]
-        return trace.frame.to_jaxpr(trace, results, trace.frame.debug_info, source)
+        try:
+            with core.set_current_trace(trace):
+                results = function(*arguments)
+            results = [trace.to_jaxpr_tracer(canonicalize_value(result), source) for result in results]
+            return trace.frame.to_jaxpr(trace, results, trace.frame.debug_info, source)
+        finally:
+            # A constant's tracer keeps its trace alive through a finaliser, so the trace must let go of the tracer.
+            trace.frame.tracing_eqns = []
 
 
 def scan_counts(params: Any) -> tuple[int, int]:
@@ -299,6 +315,12 @@ Accumulator = ad.ValAccum
 NullAccumulator = ad.NullAccum
 
 
+def primitives_with_jax_rules() -> set[str]:
+    """The names in JAX's rule tables, for the test that ours cover them."""
+    tables = (ad.primitive_jvps, ad.primitive_linearizations, ad.primitive_transposes, ad.fancy_transposes)
+    return {primitive.name for table in tables for primitive in table}
+
+
 # ---- source lines
 
 
@@ -425,3 +447,23 @@ def stacked_aval(aval: Aval, length: Any) -> Aval:
 def layer_aval(aval: Aval) -> Aval:
     """The type of one entry along the leading axis."""
     return core.mapped_leading_aval(aval.shape[0], aval)
+
+
+# ---- debugging
+
+
+def may_repeat_effects(effects: Any) -> bool:
+    """Whether an op can be run again while looking for a fault: at worst, it prints again."""
+    return all(isinstance(effect, (debugging.DebugEffect, debugging.OrderedDebugEffect)) for effect in effects)
+
+
+def key_impl(dtype: Any) -> Any:
+    return dtype._impl
+
+
+def lower_host_call(ctx: Any, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """As ``jax.pure_callback`` is lowered, but handing over NumPy arrays as they are, and logging no exception."""
+    sharding = callback._callback_op_sharding(ctx.module_context.axis_context, None, ctx.avals_out)
+    options = {"has_side_effect": False, "returns_token": False, "sharding": sharding}
+    call = lambda *arrays: (function(*arrays),)
+    return callback.emit_python_callback(ctx, call, None, list(operands), ctx.avals_in, ctx.avals_out, **options)[0]

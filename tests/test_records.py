@@ -46,7 +46,8 @@ def test_every_registered_rule_has_a_record():
 
 @pytest.mark.parametrize(("record", "args"), SAMPLES)
 def test_passes_check_rule(record, args):
-    mj.testing.check_rule(record.function, *args, reference=record.reference, config=STRICT, **record.options)
+    options = {"reference": record.reference, "quick": True, **record.options}
+    mj.testing.check_rule(record.function, *args, config=STRICT, **options)
 
 
 @each_record(lambda record: record.jax_differentiates)

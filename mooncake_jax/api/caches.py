@@ -21,12 +21,13 @@ from ..config import Config, resolve
 from . import arguments, jacobians
 from .arguments import Argnums
 from .compiled import PreparedCache
-from .signatures import CallSignature, is_dynamic
+from .signatures import CallSignature, of_dynamic_leaves
 from .transforms import jvp, value_and_grad, vjp
 
 Function = Callable[..., Any]
 
 
+@_compat.api_boundary
 def prepare_gradient_cache(
     f: Function,
     *args: Any,
@@ -40,6 +41,7 @@ def prepare_gradient_cache(
     return problem.prepare("gradient", lambda function, primals: problem.gradient(function)(*primals))
 
 
+@_compat.api_boundary
 def prepare_pullback_cache(
     f: Function,
     *args: Any,
@@ -58,6 +60,7 @@ def prepare_pullback_cache(
     return problem.prepare("pullback", pull, cotangent=_tangent_specs(problem.result_specs()))
 
 
+@_compat.api_boundary
 def prepare_derivative_cache(
     f: Function,
     *args: Any,
@@ -76,6 +79,7 @@ def prepare_derivative_cache(
     return problem.prepare("derivative", push, tangents=problem.tangent_specs())
 
 
+@_compat.api_boundary
 def prepare_jacobian_cache(
     f: Function,
     *args: Any,
@@ -98,6 +102,7 @@ def prepare_jacobian_cache(
     return problem.prepare(f"{'forward' if forward else 'reverse'}-mode Jacobian", jacobian)
 
 
+@_compat.api_boundary
 def prepare_hvp_cache(
     f: Function,
     *args: Any,
@@ -117,6 +122,7 @@ def prepare_hvp_cache(
     return problem.prepare("Hessian-vector product", hvp, vector=problem.tangent_specs())
 
 
+@_compat.api_boundary
 def prepare_hessian_cache(
     f: Function,
     *args: Any,
@@ -162,19 +168,10 @@ class _Problem:
         def derivative(*args: Any) -> Any:
             return derive(*self._restricted(args[count:]), *args[:count])
 
-        build = _compat.api_boundary(PreparedCache)
-        return build(f"{title} cache of {arguments.name_of(self.f)}", derivative, signature, self.config)
+        return PreparedCache(f"{title} cache of {arguments.name_of(self.f)}", derivative, signature, self.config)
 
     def _restricted(self, args: Sequence[Any]) -> tuple[Function, tuple[Any, ...]]:
-        function, primals = arguments.choose(self.f, self.argnums, args, {})
-        leaves, tree = jax.tree.flatten(primals)
-
-        def of_dynamic(*dynamic: Any) -> Any:
-            given = iter(jax.tree.leaves(dynamic))
-            return function(*tree.unflatten([next(given) if is_dynamic(leaf) else leaf for leaf in leaves]))
-
-        of_dynamic.__name__ = function.__name__
-        return of_dynamic, tree.unflatten([leaf if is_dynamic(leaf) else None for leaf in leaves])
+        return of_dynamic_leaves(*arguments.choose(self.f, self.argnums, args, {}))
 
     def result_specs(self) -> Any:
         def value(*dynamic: Any) -> Any:

@@ -93,7 +93,7 @@ class PreparedCache:
     def __repr__(self) -> str:
         text = f"{self._title}({self._signature.describe()}), built in {self._seconds:.2f} s"
         if (memory := self.memory_analysis()) is not None:
-            temporary, results = _in_units(memory.temp_size_in_bytes), _in_units(memory.output_size_in_bytes)
+            temporary, results = in_units(memory.temp_size_in_bytes), in_units(memory.output_size_in_bytes)
             text += f"; memory: {temporary} temporary, {results} results"
         return f"<{text}>"
 
@@ -149,7 +149,7 @@ def _empty(spec: jax.ShapeDtypeStruct) -> jax.Array:
     return jax.make_array_from_callback(spec.shape, spec.sharding, lambda index: zeros[index].copy())
 
 
-def _in_units(count: float) -> str:
+def in_units(count: float) -> str:
     for unit in ("B", "kB", "MB"):
         if count < 1000:
             return f"{count:.3g} {unit}"

@@ -12,6 +12,7 @@ from jax import lax
 
 from .. import _compat
 from ..config import Config, resolve
+from ..debug.watch import reported
 from ..engine.cotangents import is_differentiable, zero_tangent
 from . import arguments
 from .arguments import Argnums
@@ -76,7 +77,7 @@ def _jacobian(
     @_compat.api_boundary
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         function, primals = arguments.choose(fun, chosen, args, kwargs)
-        _, matrix, *aux = method(function, primals, chosen, has_aux, config, **options)
+        _, matrix, *aux = reported(config, lambda: method(function, primals, chosen, has_aux, config, **options))
         return (matrix, *aux) if has_aux else matrix
 
     return wraps(fun, jacobian, "Jacobian")

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from .. import _compat
+from ..debug.watch import Watch
 from ..engine.cotangents import is_differentiable, vary_like, zeros
 from ..engine.reverse import derive_adjoint
 from ..program.ir import Program, dependents, free_variables, prune
@@ -20,45 +21,51 @@ class LinearMap:
     """A pullback or pushforward. Its leaves are the values that it keeps from the forward pass."""
 
     residuals: list[Any]
+    watch: Watch = dataclasses.field(repr=False)
     apply: Callable[..., Any] = dataclasses.field(metadata={"static": True}, repr=False)
 
     @_compat.api_boundary
     def __call__(self, *args: Any) -> Any:
-        return self.apply(self.residuals, *args)
+        return self.apply(self.residuals, self.watch, *args)
 
 
 def pulled_back(traced: Traced) -> tuple[Sequence[Any], LinearMap]:
     """The outputs and their pullback."""
     adjoint = traced.adjoint()
     outputs, residuals = adjoint.run_forward(*traced.args)
+    outputs, watch = traced.watch().outputs(outputs)
     reverse, residuals = _closed(adjoint.reverse, residuals)
     in_tree, in_avals, out_tree, tree = traced.in_tree, traced.in_avals, traced.out_tree, adjoint.tree
     expected = [aval.to_ct_aval() for aval in traced.out_avals]
 
-    def apply(saved: Sequence[Any], *args: Any) -> Any:
+    def apply(saved: Sequence[Any], watch: Watch, *args: Any) -> Any:
         if len(args) != 1:
             raise TypeError(
                 f"A pullback takes one argument, a cotangent with the structure of the function's result, but got "
                 f"{len(args)}. If that result is a tuple, pass one tuple."
             )
         seeds = _seeds(args[0], out_tree, expected, "cotangent")
-        return in_tree.unflatten(as_cotangents(tree.unflatten(reverse.run(*saved, *seeds)), in_avals))
+        cotangents = watch.cotangents(tree.unflatten(reverse.run(*saved, *seeds)), seeds)
+        return in_tree.unflatten(as_cotangents(cotangents, in_avals))
 
-    return outputs, LinearMap(residuals, apply)
+    return outputs, LinearMap(residuals, watch, apply)
 
 
 def linearized(traced: Traced) -> tuple[Sequence[Any], LinearMap]:
     """The outputs and their pushforward."""
     outputs, linear, residuals, has_tangent = _split_pushforward(traced) or _transposed_pullback(traced)
+    outputs, watch = traced.watch().outputs(outputs)
     linear, residuals = _closed(linear, residuals)
     in_tree, out_tree, out_avals = traced.in_tree, traced.out_tree, traced.out_avals
     expected = [aval.to_tangent_aval() for aval in traced.in_avals]
 
-    def apply(saved: Sequence[Any], *tangents: Any) -> Any:
-        pushed = iter(linear.run(*saved, *_seeds(tangents, in_tree, expected, "tangents")))
-        return out_tree.unflatten(as_tangents([next(pushed) if flag else None for flag in has_tangent], out_avals))
+    def apply(saved: Sequence[Any], watch: Watch, *tangents: Any) -> Any:
+        seeds = _seeds(tangents, in_tree, expected, "tangents")
+        found = iter(linear.run(*saved, *seeds))
+        pushed = watch.tangents([next(found) if flag else None for flag in has_tangent], seeds)
+        return out_tree.unflatten(as_tangents(pushed, out_avals))
 
-    return outputs, LinearMap(residuals, apply)
+    return outputs, LinearMap(residuals, watch, apply)
 
 
 _Linearized = tuple[Sequence[Any], Program, Sequence[Any], Sequence[bool]]

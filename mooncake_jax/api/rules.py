@@ -62,7 +62,7 @@ class Signature:
         self._notes.append(text)
 
     def __repr__(self) -> str:
-        return f"Signature(args={self.args}, params={dict(self.params)}, active={self.active}, platform={self._platform!r})"
+        return f"Signature({self.args}, {dict(self.params)}, active={self.active}, platform={self._platform!r})"
 
 
 def rrule(target: Any, *, rules: RuleSet | None = None, fast: bool = False) -> Callable[[F], F]:
@@ -98,7 +98,7 @@ def staged_frule(target: Any, *, rules: RuleSet | None = None, fast: bool = Fals
 def zero_derivative(target: T, *, rules: RuleSet | None = None) -> T:
     """Declare that the derivative of ``target`` is zero. Returns ``target``, so it can be a decorator."""
     into = _checked(target, rules)
-    register(target, zero_rule("zero_derivative", defined_at=None if into is BUILT_IN else _caller()), into)
+    register(target, zero_rule("zero_derivative", defined_at=_place(None, into)), into)
     return target
 
 
@@ -109,7 +109,8 @@ def from_jax(target: T, *, rules: RuleSet | None = None) -> T:
     """
     borrowed: Any = borrowed_rule()
     builders = {mode: functools.partial(_borrow, borrowed.builder(mode)) for mode in ("reverse", "forward")}
-    register(target, dataclasses.replace(borrowed, **builders, defined_at=_caller()), _checked(target, rules))
+    into = _checked(target, rules)
+    register(target, dataclasses.replace(borrowed, **builders, defined_at=_place(None, into)), into)
     return target
 
 
@@ -133,7 +134,7 @@ def overlay(target: Any, *, rules: RuleSet | None = None) -> Callable[[F], F]:
             return site.adjoint(program, site.active, site.cotangents or ()).as_rule(site.op.multiple_results)
 
         builders = (functools.partial(build, mode) for mode in ("reverse", "forward"))
-        rule: Rule = Rule(arguments.name_of(body), *builders, masks=True, defined_at=_place(body))  # type: ignore[arg-type]
+        rule: Rule = Rule(arguments.name_of(body), *builders, masks=True, defined_at=_place(body, into))  # type: ignore[arg-type]
         register(target, rule, into)
         return body
 
@@ -162,8 +163,7 @@ def _registrar(mode: Mode, staged: bool, target: Any, rules: RuleSet | None, fas
             return built and adapt(built, finished)
 
         builders: dict[str, Any] = {mode: build}
-        place = None if into is BUILT_IN else _place(function)
-        rule = Rule(arguments.name_of(function), **builders, fast=fast, masks=True, defined_at=place)
+        rule = Rule(arguments.name_of(function), **builders, fast=fast, masks=True, defined_at=_place(function, into))
         register(target, rule, into)
         return function
 
@@ -178,7 +178,7 @@ class _Stages:
 
     def build(self, adapter: Adapter) -> tuple[Signature, Any]:
         site = adapter.site
-        platform = site.context.platform or site.assumed_platform
+        platform = site.context.platform or "cpu"
         key = (adapter.key, platform, site.config)
         with self._lock:
             if (found := self._built.get(key)) is None:
@@ -220,11 +220,11 @@ def _require_function(function: Any, what: str) -> None:
         raise TypeError(f"Expected a function as the {what}, but got {function!r}.")
 
 
-def _place(function: Any) -> str:
-    """``file:line`` of a function's definition, or else of its registration."""
+def _place(function: Any, rules: RuleSet) -> str | None:
+    """``file:line`` of a user's function, or else of its registration. A built-in rule has none."""
+    if rules is BUILT_IN:
+        return None
     code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
-    return _caller() if code is None else f"{code.co_filename}:{code.co_firstlineno}"
-
-
-def _caller() -> str:
+    if code is not None:
+        return f"{code.co_filename}:{code.co_firstlineno}"
     return _compat.user_line(_compat.current_source()) or "an unknown line"

@@ -1,7 +1,7 @@
 """What a cache was prepared for, and how the arguments of a call differ from that."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -25,6 +25,18 @@ class Whole:
 
     def __init__(self, value: Any) -> None:
         self.value = value
+
+
+def of_dynamic_leaves(function: Callable[..., Any], primals: Sequence[Any]) -> tuple[Callable[..., Any], Any]:
+    """``function`` with the leaves that are not arrays or numbers fixed, and ``primals`` with ``None`` for those."""
+    leaves, tree = jax.tree.flatten(primals)
+
+    def of_dynamic(*dynamic: Any) -> Any:
+        given = iter(jax.tree.leaves(dynamic))
+        return function(*tree.unflatten([next(given) if is_dynamic(leaf) else leaf for leaf in leaves]))
+
+    of_dynamic.__name__ = function.__name__
+    return of_dynamic, tree.unflatten([leaf if is_dynamic(leaf) else None for leaf in leaves])
 
 
 class CallSignature:

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax.tree_util import PyTreeDef, keystr
 
 from .. import _compat
 from ..config import Config
+from ..debug.watch import Watch
 from ..engine.context import Context
 from ..engine.cotangents import dense_form, is_differentiable, zero_cotangent, zero_tangent
 from ..engine.derivatives import Adjoint, Pushforward
@@ -85,10 +87,24 @@ class Traced:
     def pushforward(self) -> Pushforward:
         return derive_pushforward(self.program, self.active, self.wanted, self.context)
 
+    def watch(self, positions: Sequence[int] | None = None) -> Watch:
+        """What checks the results, in debug mode. ``positions`` are those of the primals among the arguments."""
+
+        def names() -> tuple[list[str], list[str]]:
+            numbers = positions or range(len(self.in_tree.children()))
+            inputs = [f"argument {numbers[path[0].idx]}{keystr(path[1:])}" for path in _paths(self.in_tree)]
+            return inputs, [f"the value{keystr(path)}" for path in _paths(self.out_tree)]
+
+        return Watch.over(self.program, self.args, self.active, self.wanted, self.context.config, names)
+
     def value_and_aux(self, outputs: Sequence[Any]) -> tuple[Any, Any]:
         results = iter([arguments.as_result(*pair) for pair in zip(outputs, self.program.out_avals)])
         value = self.out_tree.unflatten([next(results) for _ in self.out_avals])
         return value, self._aux_tree.unflatten([plain[0] if plain else next(results) for plain in self._plain_aux])
+
+
+def _paths(tree: PyTreeDef) -> list[Any]:
+    return [path for path, _ in jax.tree.leaves_with_path(tree.unflatten(range(tree.num_leaves)))]
 
 
 def as_cotangents(cotangents: Sequence[Any], avals: Sequence[_compat.Aval]) -> list[Any]:

@@ -48,7 +48,9 @@ def value_and_grad(
 
         adjoint = traced.adjoint(whole=True)
         outputs, residuals = adjoint.run_forward(*traced.args)
-        cotangents = adjoint.run_reverse(residuals, _one(dense_form(traced.out_avals[0])))
+        outputs, watch = traced.watch(arguments.positions(chosen, len(args))).outputs(outputs)
+        seeds = [_one(dense_form(traced.out_avals[0]))]
+        cotangents = watch.cotangents(adjoint.run_reverse(residuals, seeds), seeds)
         value, aux = traced.value_and_aux(outputs)
         gradients = traced.in_tree.unflatten(as_cotangents(cotangents, traced.in_avals))
         return (value, aux) if has_aux else value, arguments.per_argnums(chosen, gradients)
@@ -71,6 +73,7 @@ def grad(
     """
     value_and_gradient = value_and_grad(fun, argnums, has_aux, holomorphic, allow_int, config=config)
 
+    @_compat.api_boundary
     def gradient(*args: Any, **kwargs: Any) -> Any:
         value, derivative = value_and_gradient(*args, **kwargs)
         return (derivative, value[1]) if has_aux else derivative
@@ -124,7 +127,9 @@ def jvp(
     traced = Traced(fun, primals, has_aux, resolve(config))
     seeds = [vary_like(tangent, aval) if flag else None for tangent, aval, flag in zip(given, avals, traced.active)]
     outputs, pushed = traced.pushforward().run(traced.args, seeds)
+    outputs, watch = traced.watch().outputs(outputs)
     value, aux = traced.value_and_aux(outputs)
+    pushed = watch.tangents(pushed, jax.tree.leaves(seeds))
     tangent = traced.out_tree.unflatten(as_tangents(pushed, traced.out_avals))
     return (value, tangent, aux) if has_aux else (value, tangent)
 

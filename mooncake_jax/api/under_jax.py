@@ -15,6 +15,7 @@ from jax.interpreters import ad, batching, mlir
 from .. import _compat
 from .._compat import Aval
 from ..config import Config
+from ..debug.watch import Watch
 from ..engine.activity import active_variables
 from ..engine.context import Context
 from ..engine.cotangents import dense_form, is_differentiable, zero_tangent, zeros
@@ -70,14 +71,17 @@ class _Derivative:
     @functools.cached_property
     def adjoint(self) -> Adjoint:
         forms = [dense_form(aval) if flag else None for aval, flag in zip(self.program.out_avals, self.wanted)]
-        return derive_adjoint(self.program, self.active, forms, self.context, dense=True)
+        # Scheduling the passes together leaves a pullback that cannot be transposed, as `push` may need with effects.
+        together = self.whole and not self.program.has_effects
+        return derive_adjoint(self.program, self.active, forms, self.context, dense=True, whole=together)
 
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
         """The outputs, and the tangents of the wanted ones from those of the active inputs."""
         if self.context.eager and not any(isinstance(tangent, _compat.Tracer) for tangent in tangents):
             pushforward = derive_pushforward(self.program, self.active, self.wanted, self.context)
             outputs, pushed = pushforward.split(self.run(pushforward.program, *primals, *tangents))
-            return outputs, self._filled(pushed)
+            outputs, watch = self._watch(primals).outputs(outputs)
+            return outputs, self._filled(watch.tangents(pushed, tangents))
         try:
             run = functools.partial(self.run, self.adjoint.forward)
         except MooncakeError:  # raised again if the pullback turns out to be what JAX wants
@@ -85,11 +89,19 @@ class _Derivative:
         else:
             outputs, residuals = self.adjoint.run_forward(*primals, run=run)
             saved = residuals[len(self.adjoint.kept) :]
+        outputs, _ = self._watch(primals).outputs(outputs)
         effects = frozenset(e for op in self.program.ops for e in op.eqn.effects if not _compat.has_effects([e]))
         avals = [aval.to_tangent_aval() for aval in self.out_avals]
         config = self.context.config if self.whole else None
         linear = Linear(self.name, len(primals) + len(saved), avals, effects, self.push, self.pull, config)
         return outputs, linear_p.bind(*primals, *saved, *tangents, linear=linear)
+
+    def _watch(self, known: Sequence[Any]) -> Watch:
+        def names() -> tuple[list[str], list[str]]:
+            inputs = [f"a {aval.str_short()} that {self.name} reads" for aval in self.program.in_avals]
+            return inputs, [f"a {aval.str_short()} that {self.name} returns" for aval in self.program.out_avals]
+
+        return Watch.over(self.program, known[: len(self.active)], self.active, self.wanted, self.context.config, names)
 
     def _filled(self, pushed: Sequence[Any]) -> list[Any]:
         return [zero_tangent(aval) if t is None else t for t, aval in zip(_chosen(pushed, self.wanted), self.out_avals)]
@@ -103,7 +115,8 @@ class _Derivative:
         program = _without_effects(pushforward.program, pushforward.program.outputs[len(self.wanted) :])
         if not program.has_effects:
             pushed = iter(program.run(*operands[: len(self.active)], *operands[count:]))
-            return self._filled([next(pushed) if flag else None for flag in pushforward.active])
+            tangents = [next(pushed) if flag else None for flag in pushforward.active]
+            return self._filled(self._watch(operands).tangents(tangents, operands[count:]))
         # The forward pass has had its effects already. The transpose of the pullback does not repeat them.
         seeds = [None] * len(self.adjoint.seeds)
         return _transposed(
@@ -113,7 +126,8 @@ class _Derivative:
     def pull(self, known: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Any]:
         reverse = _without_seeds(self.adjoint, [cotangent is None for cotangent in cotangents], self.context)
         seeds = [zeros(var.aval) if c is None else c for c, var in zip(cotangents, self.adjoint.seeds)]
-        return self.run(reverse, *self._residuals(known), *seeds)
+        pulled = self.adjoint.tree.unflatten(self.run(reverse, *self._residuals(known), *seeds))
+        return _chosen(self._watch(known).cotangents(pulled, seeds), self.active)
 
 
 def _chosen(values: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
@@ -141,9 +155,10 @@ def _without_seeds(adjoint: Adjoint, is_zero: Sequence[bool], context: Context) 
     program = adjoint.reverse
     if not any(is_zero):
         return program
-    residuals, linear = [False] * len(adjoint.residuals), context.replace(linear=True)
-    dead = active_variables(program, [*residuals, *is_zero], linear)
-    dead -= active_variables(program, [*residuals, *(not flag for flag in is_zero)], linear)
+    residuals = [False] * len(adjoint.residuals)
+    dead = active_variables(program, [*residuals, *is_zero], context)
+    # A linear context follows every dependence, even through a comparison.
+    dead -= active_variables(program, [*residuals, *(not flag for flag in is_zero)], context.replace(linear=True))
     names: dict[Atom, Atom] = {}
     ops: list[Op] = []
     for op in program.ops:

@@ -138,6 +138,8 @@ def _tiers(op: Op, config: Config) -> Iterator[Sequence[Rule]]:
 
 def label(op: Op) -> str:
     """What to call ``op`` in a message."""
+    if op.name in ("custom_jvp_call", "custom_vjp_call"):
+        return _compat.open_jaxpr(op.params["call_jaxpr"]).debug_info.func_name
     return op.params[TARGET_PARAM].__name__ if TARGET_PARAM in op.params else op.name
 
 
