@@ -112,17 +112,20 @@ class _Slots:
         return [filled[key] for key in self._keys[number]]
 
 
+def _size(updates: Sequence[Any]) -> int | None:
+    """The number of elements in these updates; ``None`` if a branch that lacks one could not stand zeros in for it."""
+    return sum(part.value.size for part in updates) if all(isinstance(part, Part) for part in updates) else None
+
+
 class _Join:
     """One form for an operand's cotangent from any branch. Updates to small parts of it stay pending."""
 
     def __init__(self, forms: Sequence[Cotangent], aval: Aval) -> None:
         self._aval, self._slots = aval, None
         updates = [form.updates if isinstance(form, Pending) else () for form in forms]
-        parts = list(itertools.chain(*updates))
-        if parts and all(isinstance(part, Part) for part in parts):
-            if is_small_part(max(sum(part.value.size for part in each) for each in updates), aval.size):  # type: ignore[attr-defined]
-                self._slots = _Slots(updates)
-                forms = [form.base if isinstance(form, Pending) else form for form in forms]
+        if any(updates) and all(is_small_part(_size(each), aval.size) for each in updates):
+            self._slots = _Slots(updates)
+            forms = [form.base if isinstance(form, Pending) else form for form in forms]
         self._form = common_form(forms, aval)
 
     def conform(self, number: int, cotangent: Cotangent) -> Cotangent:

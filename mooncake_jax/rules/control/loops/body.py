@@ -1,15 +1,22 @@
 """The bodies of the loops that the rules emit."""
 
-from collections.abc import Callable
+import collections
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import lax
 
 from ....engine.cotangents import is_differentiable
-from ....program.ir import Atom, Op, Program, free_variables, prune
+from ....program.costs import is_elementwise
+from ....program.ir import Atom, Op, Program, Var, free_variables, nbytes, prune
 from ....program.stage import stage
-from .in_place import sequenced
+from .hints import in_order
+from .in_place import is_large, sequenced
+from .weights import with_weights_laid_out
+
+# A fresh array of this many bytes shows in the time, through the page faults that it takes.
+_WORTH_REUSING = 2**17
 
 
 class Body:
@@ -22,22 +29,31 @@ class Body:
     def __init__(self, function: Callable[..., Any], invariants: Any, carry: Any, xs: Any, may_be_empty: bool) -> None:
         program, self._out_tree = stage(function, invariants, carry, xs, inline=False)
         count, self._carry_count = (len(jax.tree.leaves(tree)) for tree in (invariants, carry))
-        fixed = invariant_ops(program, program.inputs[:count], lambda op: not (may_be_empty and op.has_jaxprs))
+
+        def find_fixed() -> list[Op]:
+            return invariant_ops(program, program.inputs[:count], lambda op: not (may_be_empty and op.has_jaxprs))
+
+        invariant = {*program.inputs[:count], *(var for op in find_fixed() for var in op.outputs)}
+        program = with_weights_laid_out(program, invariant)
+        fixed = find_fixed()
         hoisted = {op for op in fixed if not is_free(op)}
         ops = prune([op for op in program.ops if op not in hoisted], program.outputs)
         varying = program.inputs[count:]
         given = set(varying)
         needed = [var for var in free_variables(ops, program.outputs) if var not in given]
         self._before = Program(program.inputs[:count], prune(fixed, needed), needed)
-        self._step = sequenced(Program([*needed, *varying], ops, program.outputs))
+        self._step = sequenced(_stored_before_slicing(Program([*needed, *varying], ops, program.outputs)))
 
     def given(self, invariants: Any) -> Callable[..., Any]:
         """The function of ``carry`` and ``xs``. Call this outside the loop."""
         ready = self._before.run(*jax.tree.leaves(invariants))
         return lambda carry, xs=(): self._out_tree.unflatten(self._step.run(*ready, *jax.tree.leaves((carry, xs))))
 
-    def scan(self, invariants: Any, carry: Any, xs: Any, **options: Any) -> Any:
-        """``lax.scan``, which takes only the ``xs`` that are read and stacks nothing that is stacked already."""
+    def scan(self, invariants: Any, carry: Any, xs: Any, spare: Sequence[Any] = (), **options: Any) -> Any:
+        """``lax.scan``, which takes only the ``xs`` that are read and stacks nothing that is stacked already.
+
+        Those of the ``xs`` that are also in ``spare`` have no later use, so results may be written over them.
+        """
         ready, step, count = self._before.run(*jax.tree.leaves(invariants)), self._step, self._carry_count
         stacks: dict[Atom, Any] = dict(zip(step.inputs[len(ready) + count :], jax.tree.leaves(xs), strict=True))
         new = [atom for atom in dict.fromkeys(step.outputs[count:]) if atom not in stacks]
@@ -49,9 +65,59 @@ class Body:
             results = lean.run(*ready, *carry, *xs)
             return results[:count], results[count:]
 
-        carry, ys = lax.scan(body, jax.tree.leaves(carry), [stacks[var] for var in read], **options)
+        unwanted = set(map(id, spare)).difference(id(stacks.get(atom)) for atom in step.outputs)
+        room = [var.aval if id(stacks[var]) in unwanted else None for var in read]
+        reused = _reuse(room, [atom.aval for atom in new], options["length"])
+        carry, ys = _scan(body, jax.tree.leaves(carry), [stacks[var] for var in read], reused, **options)
         stacks.update(zip(new, ys))
         return self._out_tree.unflatten([*carry, *(stacks[atom] for atom in step.outputs[count:])])
+
+
+def _reuse(room: list[Any], results: Sequence[Any], length: Any) -> dict[int, int]:
+    """For each large result that can have one, the position of an argument of the same type to write it over."""
+    reused = {}
+    for index, aval in enumerate(results):
+        if isinstance(length, int) and length * nbytes(aval) >= _WORTH_REUSING and aval in room:
+            reused[index] = room.index(aval)
+            room[reused[index]] = None
+    return reused
+
+
+def _scan(body: Callable[..., Any], carry: Any, xs: Sequence[Any], reused: dict[int, int], **options: Any) -> Any:
+    if not reused:
+        return lax.scan(body, carry, xs, **options)
+
+    def step(state: Any, given: Any) -> Any:
+        (carry, buffers), (number, layers) = state, given
+        for index, buffer in buffers.items():
+            layer = lax.dynamic_index_in_dim(buffer, number, keepdims=False, allow_negative_indices=False)
+            buffers[index], layers[reused[index]] = in_order(buffer, layer)
+        carry, ys = body(carry, layers)
+        for index, buffer in buffers.items():
+            buffers[index] = lax.dynamic_update_index_in_dim(buffer, ys[index], number, 0, allow_negative_indices=False)
+            ys[index] = None
+        return (carry, buffers), ys
+
+    state = carry, {index: xs[position] for index, position in reused.items()}
+    others = [None if position in reused.values() else x for position, x in enumerate(xs)]
+    (carry, buffers), ys = lax.scan(step, state, (lax.iota(int, options["length"]), others), **options)
+    return carry, [buffers.get(index, y) for index, y in enumerate(ys)]
+
+
+def _stored_before_slicing(program: Program) -> Program:
+    """Have a sum stored before it is cut into pieces, as an RNN's gates are. Fused into them, it is not vectorised."""
+    sliced = collections.Counter(
+        op.inputs[0] for op in program.ops if op.name in ("slice", "split") for _ in op.outputs
+    )
+    ops: list[Op] = []
+    for op in program.ops:
+        if is_elementwise(op) and len(op.outputs) == 1 and sliced[op.outputs[0]] > 1 and is_large(op.outputs[0]):
+            computed = op.rewired(op.inputs, [Var(op.outputs[0].aval)])
+            (hint,) = stage(in_order, op.outputs[0].aval)[0].ops
+            ops += [computed, hint.rewired(computed.outputs, op.outputs)]
+        else:
+            ops.append(op)
+    return Program(program.inputs, ops, program.outputs)
 
 
 def invariant_ops(program: Program, invariants: Any, allowed: Callable[[Op], bool] = lambda op: True) -> list[Op]:

@@ -1,4 +1,4 @@
-"""A ``while`` that counts from one known integer to another is a ``scan``, which needs no checkpoints to be reversed."""
+"""A ``while`` that counts from one known integer to another is a ``scan``, which is cheaper to reverse."""
 
 import functools
 from collections.abc import Callable

@@ -14,7 +14,7 @@ class NotRepeatableError(Exception):
 
 
 def without_effects(program: Program, outputs: Sequence[Atom]) -> Program:
-    """The part of ``program`` that computes ``outputs``, with the effects taken out of its calls, loops and branches."""
+    """The part of ``program`` that computes ``outputs``, with no effects left in its calls, loops and branches."""
     return Program(program.inputs, [_pure_op(op) for op in prune(program.ops, outputs, keep_effects=False)], outputs)
 
 

@@ -15,6 +15,7 @@ from jax import lax
 
 from ....engine.registry import built_in, has_user_rule
 from ....engine.site import Site
+from ....kernels.fusion import fence
 from ....program.ir import Atom, Op, Program, Var, dependents, free_variables, nbytes, prune, rename, splice
 from ....program.stage import stage
 from .body import invariant_ops, is_free
@@ -85,6 +86,11 @@ class _Parts:
         inputs = (self.loop.body.inputs[index] for index in self.invariants)
         return {*inputs, *(var for op in self._invariant_ops for var in op.outputs)}
 
+    @property
+    def _weights(self) -> list[Atom | None]:
+        invariant = self._invariant
+        return [weights_of(op, invariant) for op in (*self.before, *self.after)]
+
     def _with_products(self) -> _Parts:
         loop = self.loop
         carry = [loop.body.inputs[index] for index in loop.carried if index not in self.invariants]
@@ -127,9 +133,12 @@ class _Parts:
         shared = {body.inputs[index]: operands[index] for index in self.invariants}
         shared.update(_evaluate(self._invariant_ops, shared, [var for other in self.fixed for var in other.outputs]))
 
+        # XLA would fold a transposition of the weights into their gradient, which can halve the speed of that product.
+        fenced = {atom: fence(shared[atom]) for atom in self._weights if atom in shared}
+
         def for_each_step(ops: Sequence[Op], stacks: dict[Any, Any], outputs: Sequence[Atom]) -> dict[Any, Any]:
             def layer(values: Sequence[Any]) -> list[Any]:
-                found = _evaluate([*free, *ops], {**shared, **dict(zip(stacks, values))}, outputs)
+                found = _evaluate([*free, *ops], {**shared, **fenced, **dict(zip(stacks, values))}, outputs)
                 return [found[atom] for atom in outputs]
 
             return dict(zip(outputs, jax.vmap(layer)(list(stacks.values())))) if outputs else {}

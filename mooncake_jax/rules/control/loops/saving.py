@@ -11,31 +11,25 @@ from .... import _compat
 from ....engine.cotangents import is_differentiable
 from ....engine.derivatives import Adjoint
 from ....engine.recompute import recompute
+from ....program.costs import is_elementwise, is_rearrangement
 from ....program.ir import Atom, Op, Var, nbytes
-from ....program.read import program_of
 
 READS = frozenset({"slice", "dynamic_slice", "gather"})
-_MOVES = READS | set(
-    "broadcast_in_dim reshape squeeze transpose rev split unstack stack concatenate pad iota copy pvary "
-    "convert_element_type stop_gradient real imag complex conj reduce_precision mooncake_in_order".split()
-)
-_ARITHMETIC = frozenset(
-    "add add_any sub mul div rem neg abs sign max min clamp square integer_pow one_minus_square floor ceil round "
-    "select_n eq ne lt le gt ge and or not xor is_finite reduce_and reduce_or mooncake_is_batched".split()
-)
-_FUNCTIONS = frozenset("exp exp2 expm1 log log1p log2 sin cos tan tanh sinh cosh logistic sqrt rsqrt erf erfc".split())
+_JOINS = {"concatenate", "stack", "unstack", "rev", "real", "imag", "complex", "conj"}
+_IDENTITIES = {"convert_element_type", "copy", "pvary", "stop_gradient", "reduce_precision", "mooncake_in_order"}
+_INDEXING = {"rem", "floor", "ceil", "round", "reduce_and", "reduce_or", "mooncake_is_batched"}
+_FUNCTIONS = {"exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "logistic", "erf", "erfc"}
 # A call to a function such as `sin` on so few elements costs more than storing them.
 _FEW_ELEMENTS = 4
 
 
+def _only_moves(op: Op) -> bool:
+    return is_rearrangement(op) or op.name in READS or op.name in _JOINS or op.name in _IDENTITIES
+
+
 def is_cheap(op: Op) -> bool:
     """Whether ``op`` takes about one pass over its result, and gives the same result however it is batched."""
-    if op.name in ("jit", "custom_jvp_call") or op.body is not None:
-        body = op.body or program_of(op.params.get("jaxpr") or op.params["call_jaxpr"])
-        if "cheap" not in body.memo:
-            body.memo["cheap"] = all(map(is_cheap, body.ops))
-        return body.memo["cheap"]
-    return op.name in _MOVES or op.name in _ARITHMETIC or op.name in _FUNCTIONS
+    return _only_moves(op) or op.name in _INDEXING or op.name in _FUNCTIONS or is_elementwise(op)
 
 
 def save_little(
@@ -52,7 +46,7 @@ def save_little(
         op = producers.get(var)
         if op is None or op.has_effects or not is_cheap(op) or never(op):
             return None
-        if op.name not in _MOVES and var in exact:
+        if op.name == "name" or (var in exact and not _only_moves(op)):
             return None
         if op.name in _FUNCTIONS and isinstance(var.aval.size, int) and var.aval.size <= _FEW_ELEMENTS:
             return None
@@ -67,11 +61,11 @@ def save_little(
 
 
 def _compared(adjoint: Adjoint) -> set[Atom]:
-    """The floats that are tested for equality, as a maximum's pullback does. Computed again, they may round otherwise."""
+    """The floats tested for equality, as in a maximum's pullback. Computed again, they might round otherwise."""
     found: set[Atom] = set()
     for op in reversed([*adjoint.forward.ops, *adjoint.reverse.ops]):
         is_comparison = op.name in ("eq", "ne") and len({atom for atom in op.inputs if isinstance(atom, Var)}) == 2
-        if is_comparison or (op.name in _MOVES and not found.isdisjoint(op.outputs)):
+        if is_comparison or (_only_moves(op) and not found.isdisjoint(op.outputs)):
             found.update(atom for atom in op.inputs if is_differentiable(atom.aval))
     return found
 
@@ -92,7 +86,7 @@ def _beyond_cut(
     while stack:
         var = stack.pop()
         if (var, True) not in capacity[var, False]:
-            capacity[var, False][var, True] = cost(var)
+            capacity[var, False][var, True] = cost(var) + 1  # of two equal cuts, that with fewer arrays
             found = sources(var)
             if found is None:
                 ends.add((var, True))

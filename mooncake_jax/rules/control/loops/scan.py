@@ -88,7 +88,8 @@ class _Sweeps:
             carry, (early_ys, snapshots) = self._run_blocks(consts, carry, early_xs)
         if self.has_late:
             options = _options(self.site, self.length - self.early)
-            carry, (late_ys, tape) = self.step.forward(taping=True).scan(consts, carry, late_xs, **options)
+            spare = self.step.unread(late_xs) if self.site.context.fast else ()
+            carry, (late_ys, tape) = self.step.forward(taping=True).scan(consts, carry, late_xs, spare, **options)
 
         def pullback(given: Sequence[Cotangent]) -> list[Cotangent]:
             invariants, totals = self.step.invariants(operands), self.step.first_totals(given)
@@ -108,7 +109,8 @@ class _Sweeps:
 
     def _pull(self, invariants: Any, state: Any, given: Any, length: Any) -> Any:
         options = _options(self.site, length, backwards=True)
-        (number, totals), (dxs, factors) = self.backward.scan(invariants, state, given, **options)
+        spare = given[1] if self.site.context.fast else ()
+        (number, totals), (dxs, factors) = self.backward.scan(invariants, state, given, spare, **options)
         return (number, self.step.with_deferred(totals, factors)), dxs
 
     def _run_blocks(self, consts: Any, carry: Any, xs: Any) -> Any:

@@ -169,7 +169,7 @@ class Step:
         return [carry[index - self.loop.const_count] for index in self.replayed]
 
     def replay(self, taping: bool) -> Body:
-        """``(invariants, (number, snapshot), xs) -> (number + 1, snapshot), taped``: the step again, with no effects."""
+        """``(invariants, (number, snapshot), xs) -> (number + 1, snapshot), taped``: the step without its effects."""
         needed, program = self._replay
         outputs = program.outputs if taping else program.outputs[: len(needed)]
         read = free_variables(program.ops, program.outputs)
@@ -204,6 +204,10 @@ class Step:
         return Body(function, self.invariants(self.avals), (number, carry), xs, self.loop.may_be_empty)
 
     # ---- backwards
+
+    def unread(self, xs: Sequence[Any]) -> list[Any]:
+        """Those of the ``xs`` that the reverse pass does not read."""
+        return [x for index, x in enumerate(xs, self.loop.carried.stop) if index not in self._adjoint.kept]
 
     def reverse(self) -> Body:
         """``(invariants, (number + 1, totals), (xs, taped, cotangents of ys)) -> (number, totals), (dxs, factors)``."""

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from ....engine.derivatives import Adjoint
-from ....program.ir import Atom, Op, Program, Var, nbytes, rename, splice
+from ....program.ir import Atom, Op, Program, Var, nbytes, splice
 from ....program.patterns import Graph, fused
 from ....program.stage import stage
 from ...define import linear, sharding_of, total
@@ -38,7 +38,6 @@ def split_joined_products(body: Program, invariant: Collection[Atom], carried: C
     """Turn ``concatenate([x, h]) @ w`` into a sum of products where only some pieces depend on the carry."""
     graph = Graph(body, ())
     ops: list[Op] = []
-    names: dict[Atom, Atom] = {}
     for op in body.ops:
         weights = weights_of(op, invariant)
         side = int(weights is op.inputs[0]) if weights else 0
@@ -49,18 +48,52 @@ def split_joined_products(body: Program, invariant: Collection[Atom], carried: C
             or len({piece in carried for piece in joined.inputs}) == 1
             or op.outputs[0].aval.dtype.itemsize < 4  # each term would be rounded on its own
         ):
-            ops.extend(rename([op], names))
-            continue
-        args = [names.get(atom, atom) for atom in (weights, *joined.inputs)]  # type: ignore[arg-type]
-        program, _ = stage(functools.partial(_piece_by_piece, op, side), *(atom.aval for atom in args))
-        (names[op.outputs[0]],) = splice(ops, program, args, op.source)
-    return Program(body.inputs, ops, [names.get(atom, atom) for atom in body.outputs]).pruned()
+            ops.append(op)
+        else:
+            _replace(ops, op, functools.partial(_piece_by_piece, op, side), [op.inputs[1 - side], *joined.inputs])
+    return Program(body.inputs, ops, body.outputs).pruned()
 
 
 def _piece_by_piece(product: Op, side: int, weights: Any, *pieces: Any) -> Any:
     (axis,), (weights_axis,) = (product.params["dimension_numbers"][0][i] for i in (side, 1 - side))
     blocks = jax.lax.split(weights, [piece.shape[axis] for piece in pieces], weights_axis)
     return total([product.bind(*(pair[::-1] if side else pair)) for pair in zip(pieces, blocks)])
+
+
+def with_weights_laid_out(body: Program, invariant: Collection[Atom]) -> Program:
+    """``body`` with each large matrix of weights on the right, contracted axis first, which XLA multiplies fastest.
+
+    The transposition that this may take is invariant, and so happens once.
+    """
+    ops: list[Op] = []
+    for op in body.ops:
+        weights = weights_of(op, invariant)
+        if weights is None or weights.aval.ndim != 2 or nbytes(weights.aval) < _LARGE_WEIGHTS:
+            ops.append(op)
+            continue
+        side = int(weights is op.inputs[1])
+        contracted, batch = op.params["dimension_numbers"]
+        is_laid_out = (side, *contracted[side]) == (1, 0)
+        if is_laid_out or batch[0] or len(contracted[0]) != 1 or op.inputs[1 - side].aval.ndim < 2:
+            ops.append(op)
+        else:
+            _replace(ops, op, functools.partial(_weights_on_the_right, op.params, side), op.inputs)
+    return Program(body.inputs, ops, body.outputs)
+
+
+def _weights_on_the_right(params: Mapping[str, Any], side: int, *operands: Any) -> Any:
+    contracted, precision = params["dimension_numbers"][0], params["precision"]
+    weights = operands[side].T if contracted[side][0] else operands[side]
+    precision = precision[::-1] if isinstance(precision, tuple) and not side else precision
+    numbers = (contracted[1 - side], (0,)), ((), ())
+    product = jax.lax.dot_general(operands[1 - side], weights, numbers, precision, params["preferred_element_type"])
+    return product if side else jax.numpy.moveaxis(product, -1, 0)
+
+
+def _replace(ops: list[Op], op: Op, function: Callable[..., Any], inputs: Sequence[Atom]) -> None:
+    """Append ops that compute the result of ``op`` as ``function(*inputs)``."""
+    splice(ops, stage(function, *(atom.aval for atom in inputs))[0], inputs, op.source)
+    ops[-1] = ops[-1].rewired(ops[-1].inputs, op.outputs)
 
 
 _unmasked = fused("unmasked")(lambda x: x)
@@ -75,10 +108,8 @@ def with_unmasked_products(body: Program, invariant: Collection[Atom]) -> Progra
         if weights is None or nbytes(weights.aval) < _LARGE_WEIGHTS:
             ops.append(op)
         else:
-            product = Var(op.outputs[0].aval)
-            ops.append(op.rewired(op.inputs, [product]))
-            splice(ops, stage(_unmasked, product.aval)[0], [product], op.source)
-            ops[-1] = ops[-1].rewired([product], op.outputs)
+            ops.append(op.rewired(op.inputs, [Var(op.outputs[0].aval)]))
+            _replace(ops, op, _unmasked, ops[-1].outputs)
     return Program(body.inputs, ops, body.outputs)
 
 
