@@ -13,6 +13,16 @@ RECORDS = all_records()
 SAMPLES = [pytest.param(r, args, id=f"{r.name}-{i}") for r in RECORDS for i, args in enumerate(r.samples)]
 BAD = [pytest.param(r, *bad, id=f"{r.name}-{i}") for r in RECORDS for i, bad in enumerate(r.bad)]
 STRICT = mj.Config(strict=True)
+# Ops that one version of JAX lacks, or that JAX cannot batch or run on a CPU, and where they are tested instead.
+WITHOUT_RECORDS = {
+    "rules/test_devices.py": (
+        "reshard shard_alike pbroadcast pbroadcast_dynamic ragged_all_to_all all_gather_reduced preduced unreduced_psum "
+        "unreduced_reduce_scatter vary_unreduced_cast vary_unreduced_cast_p reduced_vary_cast reduced_vary_cast_p"
+    ),
+    "rules/test_wrappers.py": (
+        "composite custom_partitioning program_order run_state xla_metadata_call custom_lin call_hi_primitive_linearized"
+    ),
+}
 
 
 def each_record(keep=lambda record: True):
@@ -41,6 +51,7 @@ def both_modes(engine, function, xs, **options):
 
 def test_every_registered_rule_has_a_record():
     covered = {name for record in RECORDS for name in record.covers.split()}
+    covered.update(*map(str.split, WITHOUT_RECORDS.values()))
     assert set(registry.BUILT_IN._rules) - covered - {registry.ANY_OP} == set()
 
 

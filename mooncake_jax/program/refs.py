@@ -323,6 +323,6 @@ _HANDLERS: dict[str, Callable[..., Sequence[Any]]] = {
     "scan": _scan,
     "shard_map": _shard_map,
     **dict.fromkeys(("checkpoint", "remat2"), _checkpoint),
-    **dict.fromkeys(("jit", "closed_call", "call", "eval_jaxpr", "custom_vmap_call"), _call),
+    **dict.fromkeys(("jit", "closed_call", "call", "eval_jaxpr", "custom_vmap_call", "program_order"), _call),
     **dict.fromkeys(("debug_callback", "debug_print"), lambda eqn, *args: _bind(eqn, _contents(args))),
 }

@@ -18,13 +18,8 @@ def _constrained_alike(site: Site, cotangent: Cotangent) -> list[Cotangent]:
 
 for _name in ("sharding_constraint", "layout_constraint"):
     linear(_name, _constrained_alike, masks=True)
-linear("with_memory_space_constraint", lambda site, t: [site.bind(t)])
 # A hint to the compiler about the op that made a value does not hold for the op that makes its tangent.
 elementwise("xla_metadata_value", lambda t, y, x: t, constant_slopes=True)
-
-
-def _rebound(site: Site, *args: Any, **changes: Any) -> Any:
-    return site.op.eqn.primitive.bind(*args, **{**site.params, **changes})
 
 
 def _reshard_back(site: Site, cotangent: Cotangent) -> list[Cotangent]:
@@ -33,7 +28,7 @@ def _reshard_back(site: Site, cotangent: Cotangent) -> list[Cotangent]:
     order = {"reduction_order": None} if "reduction_order" in site.params else {}
 
     def reshard(x: Any, spec: Any) -> Any:
-        return _rebound(site, x, dst_sharding=sharding.update(spec=spec), **order)
+        return site.op.eqn.primitive.bind(x, **{**site.params, **order, "dst_sharding": sharding.update(spec=spec)})
 
     # The value may have come from a mesh with other axis types, through `auto_axes` or `explicit_axes`.
     with jax.sharding.use_abstract_mesh(sharding.mesh):
@@ -44,7 +39,6 @@ def _reshard_back(site: Site, cotangent: Cotangent) -> list[Cotangent]:
 
 
 linear("reshard", _reshard_back, masks=True)
-linear("relayout", lambda site, t: [_rebound(site, t, dst_layout=site.avals[0].layout)])
 
 
 def _put(values: Sequence[Any], places: Sequence[Any]) -> list[Any]:
