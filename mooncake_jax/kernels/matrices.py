@@ -38,6 +38,11 @@ def identity(like: Array) -> Array:
     return jnp.where(on_diagonal(like), 1, jnp.zeros_like(like))
 
 
+def inverse_of(a: Array) -> Array:
+    """Unlike ``jnp.linalg.inv``, this accepts a stack that is explicitly sharded."""
+    return jnp.linalg.solve(a, identity(a))
+
+
 def diagonal(a: Array) -> Array:
     return jnp.where(on_diagonal(a), a, 0).sum(-2 if a.shape[-1] <= a.shape[-2] else -1)
 

@@ -65,8 +65,8 @@ def _with_recomputation(adjoint: Adjoint, recipes: dict[Atom, Op]) -> Adjoint:
     def emit(function: object, *args: Atom) -> Atom:
         return splice(ops, stage(function, *(arg.aval for arg in args))[0], args)[0]  # type: ignore[arg-type]
 
-    def source(atom: Atom) -> Atom:
-        if anchor is None or not _is_large(atom):
+    def source(atom: Atom, must_wait: bool) -> Atom:
+        if anchor is None or not (must_wait or _is_large(atom)):
             return atom
         if anchor not in waited:
             waited[anchor] = emit(waiting.ready, anchor)
@@ -74,12 +74,15 @@ def _with_recomputation(adjoint: Adjoint, recipes: dict[Atom, Op]) -> Adjoint:
             waited[atom] = emit(waiting.after, waited[anchor], atom)
         return waited[atom]
 
-    def again(atom: Atom) -> Atom:
+    def again(atom: Atom, must_wait: bool = False) -> Atom:
         if atom not in recipes:
-            return source(atom)
+            return source(atom, must_wait)
         if atom not in copies:
             op = recipes[atom]
-            ops.append(op.rewired([again(operand) for operand in op.inputs], [Var(var.aval) for var in op.outputs]))
+            # An outer product has no large operand to wait for, and XLA would merge it with the original.
+            is_outer = len(op.inputs) > 1 and not any(map(_is_large, op.inputs))
+            inputs = [again(operand, is_outer and isinstance(operand, Var)) for operand in op.inputs]
+            ops.append(op.rewired(inputs, [Var(var.aval) for var in op.outputs]))
             copies.update(zip(op.outputs, ops[-1].outputs))
         return copies[atom]
 

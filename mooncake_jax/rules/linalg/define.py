@@ -79,7 +79,7 @@ def _push(function: Callable[..., Any], point: Point, tangents: Sequence[Any]) -
     return [*pushed, *[None] * (len(site.wanted) - len(pushed))]
 
 
-def _in_one_call(site: Site, function: Callable[..., Any]) -> Callable[..., Any]:
+def in_one_call(site: Site, function: Callable[..., Any]) -> Callable[..., Any]:
     """Outside ``jit``, dispatching each small step would cost more than the arithmetic."""
     return jax.jit(function) if site.context.eager else function
 
@@ -91,7 +91,7 @@ def _forward(site: Site, function: Callable[..., Any], evaluate: Callable[..., A
 
     def rule(args: Sequence[Any], tangents: Sequence[Any]) -> Any:
         results, factors = evaluate(site, *args)
-        pushed = _in_one_call(site, push)(args, factors, tangents)
+        pushed = in_one_call(site, push)(args, factors, tangents)
         return (results, pushed) if site.op.multiple_results else (results[0], pushed[0])
 
     return rule
@@ -120,7 +120,7 @@ def _reverse(site: Site, function: Callable[..., Any], evaluate: Callable[..., A
         results, factors = evaluate(site, *args)
 
         def pullback(given: Any) -> list[Cotangent]:
-            return _in_one_call(site, pull)(args, factors, given if site.op.multiple_results else [given])
+            return in_one_call(site, pull)(args, factors, given if site.op.multiple_results else [given])
 
         return results if site.op.multiple_results else results[0], pullback
 

@@ -8,7 +8,17 @@ from jax import lax
 
 from ...engine.registry import pattern
 from ...kernels.linalg import cofactors, products_without_each
-from ...kernels.matrices import as_column, as_row, dagger, diagonal, largest, on_diagonal, product, real_part
+from ...kernels.matrices import (
+    as_column,
+    as_row,
+    dagger,
+    diagonal,
+    inverse_of,
+    largest,
+    on_diagonal,
+    product,
+    real_part,
+)
 from ...program.ir import Atom, Op, Program
 from ...program.patterns import Graph, Rewrite, fused, jax_function
 from .axes import Labels, body_of, forwards, labelled
@@ -70,14 +80,14 @@ def _cofactors_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
     """The formula with an inverse is smooth to every order, but cancels in proportion to the condition number."""
     (a,), (da,) = primals, tangents
     fixed = lax.stop_gradient(a)
-    condition = largest(product(jnp.abs(jnp.linalg.inv(fixed)), jnp.abs(fixed)))
+    condition = largest(product(jnp.abs(inverse_of(fixed)), jnp.abs(fixed)))
     is_regular = jnp.all(condition < a.shape[-1] * float(jnp.finfo(a.dtype).eps) ** -0.25)
     value = _cofactors(a)
     return value, lax.cond(is_regular, _tangent_by_inverse, lambda a, _, da: _tangent_by_svd(a, da), a, value, da)
 
 
 def _tangent_by_inverse(a: Any, value: Any, da: Any) -> Any:
-    inverse = jnp.linalg.inv(a).mT
+    inverse = inverse_of(a).mT
     return (inverse * da).sum((-2, -1), keepdims=True) * value - product(value, da.mT, inverse)
 
 
@@ -105,6 +115,6 @@ def slogdet(point: Point, da: Any) -> list[Any]:
         minors = _small_cofactors(a)
         inverse = minors / (minors * a)[..., :1, :].sum(-1, keepdims=True)
     else:
-        inverse = jnp.linalg.inv(a).mT
+        inverse = inverse_of(a).mT
     d_log = (inverse * da).sum((-2, -1))
     return [(d_log - real_part(d_log)) * sign if jnp.iscomplexobj(a) else None, d_log.real]

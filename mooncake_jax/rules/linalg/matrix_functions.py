@@ -5,8 +5,9 @@
 """
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -17,12 +18,17 @@ from ...engine.cotangents import dense, dense_form
 from ...engine.registry import built_in, has_user_rule, pattern
 from ...engine.site import Site
 from ...kernels.matrices import as_column, as_row, dagger, hermitian_from, on_diagonal, pad_to, product
-from ...program.ir import Op, Program
+from ...program.ir import Atom, Op, Program
 from ...program.patterns import Graph, Rewrite, fused
 from ...program.stage import stage
 from ..define import cast, total
+from .define import in_one_call
 from .spectral import are_tied
-from .spectral_sums import FACTORISATIONS, SPECTRAL, Chain, Weight, WeightsProgram, find_chains
+from .spectral_sums import FACTORISATIONS, SPECTRAL, Chain, Weight, WeightsProgram, find_chains, without_operands
+
+
+def _kind(op: Op) -> Hashable:
+    return op.name, tuple(op.params.items()), op.eqn.ctx, tuple(atom.aval for atom in op.inputs)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,6 +38,25 @@ class _Sum:
     contraction: Op
     chains: Sequence[Chain]
     weights: Program
+
+    @functools.cached_property
+    def _structure(self) -> Hashable:
+        """Equal for sums that are spelled alike, so that a rule built for one serves the next call too."""
+        chains = [
+            (chain.result, chain.order, tuple((_kind(s.op), s.position, s.weight) for s in chain.steps))
+            for chain in self.chains
+        ]
+        variables = [*self.weights.inputs, *(op.outputs[0] for op in self.weights.ops)]
+        numbers: dict[Atom, int] = {var: number for number, var in enumerate(variables)}
+        ops = [(_kind(op), *(numbers[atom] for atom in op.inputs)) for op in self.weights.ops]
+        outputs = [numbers[atom] for atom in self.weights.outputs]
+        return _kind(self.contraction), _kind(self.factorisation), tuple(chains), tuple(ops), tuple(outputs)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Sum) and self._structure == other._structure
+
+    def __hash__(self) -> int:
+        return hash(self._structure)
 
     @property
     def factorisation(self) -> Op:
@@ -62,7 +87,8 @@ class _Sum:
             for weight in chain.weights:
                 factor = _as_vector(next(found), weight, values.ndim)
                 factor = jnp.conj(factor) if weight.is_conjugated != chain.conjugates else factor
-                kept = kept / factor if weight.is_divisor else kept * factor
+                dtype = np.promote_types(kept.dtype, factor.dtype)
+                kept = (jnp.divide if weight.is_divisor else jnp.multiply)(kept.astype(dtype), factor.astype(dtype))
         return jnp.zeros_like(values, kept.dtype).at[..., order].set(kept, unique_indices=True)
 
 
@@ -92,7 +118,8 @@ def matrix_function(op: Op, graph: Graph) -> Rewrite | None:
     if weights is None:
         return None
     inputs = [*factorisation.inputs, *factorisation.outputs, *builder.leaves, *chains[0].held, *chains[1].held]
-    return Rewrite(inputs, lambda *args: _spectral_sum(*args, form=_Sum(op, chains, weights)))
+    form = _Sum(without_operands(op), [chain.detached() for chain in chains], weights)
+    return Rewrite(inputs, functools.partial(_spectral_sum, form=form))
 
 
 def divided_differences(rows: Sequence[Any], columns: Sequence[Any]) -> Any:
@@ -175,40 +202,45 @@ def _spectrum_and_slope(site: Site, form: _Sum, values: Any, leaves: Sequence[An
     return f, pull(1) + 1j * pull(-1j) if jnp.iscomplexobj(f) else pull(1)
 
 
+def _tangent(site: Site, form: _Sum, args: Sequence[Any], da: Any) -> Any:
+    """The part of the tangent that comes from the matrix."""
+    factors, leaves, held = form.split(args)
+    ones = [jnp.ones_like(weight) for weight in form.weights.run(form.values(factors), *leaves)]
+    # The chain that ends at the vectors themselves is the left one; the other conjugates them.
+    step = -1 if form.chains[0].conjugates and jnp.iscomplexobj(da) else 1
+
+    def unweighted(term: Term) -> Any:
+        each = zip(form.chains, term[::step])
+        starts = [(dagger(x) if chain.starts_with_rows else x, factors[chain.result]) for chain, x in each]
+        return form.contract([pad_to(x, *like.shape[-2:]) for x, like in starts], ones, held)
+
+    def for_function(f: Any, slope: Any) -> Any:
+        f, slope = cast(f, da.dtype), cast(slope, da.dtype)
+        if form.factorisation.name == "eigh":
+            terms = _eigh_terms(form, factors, da, f, slope)
+        else:
+            terms = _svd_terms(form, [chain.result for chain in form.chains[::step]], factors, da, f, slope)
+        return total([unweighted(term) for term in terms])
+
+    f, slope = _spectrum_and_slope(site, form, form.values(factors), leaves)
+    if jnp.iscomplexobj(f) and not jnp.iscomplexobj(da):  # real vectors cannot carry the imaginary part
+        return for_function(f.real, slope.real) + 1j * for_function(f.imag, slope.imag)
+    return for_function(f, slope)
+
+
 @built_in("forward", "spectral_sum")
 def matrix_function_tangent(site: Site) -> Callable[..., Any] | None:
     form: _Sum = site.params["form"]
-    if has_user_rule(form.factorisation, site.config):
+    if site.op.body is None or has_user_rule(form.factorisation, site.config):
         return site.note("the factorisation has a rule of the user's")
     fixed = 1 + len(form.factorisation.outputs)
-    others = site.pushforward(site.op.body, [False] * fixed + list(site.active[fixed:]), [True])  # type: ignore[arg-type]
-    # The chain that ends at the vectors themselves is the left one; the other conjugates them.
-    step = -1 if form.chains[0].conjugates and site.avals[0].dtype.kind == "c" else 1
+    others = site.pushforward(site.op.body, [False] * fixed + list(site.active[fixed:]), [True])
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        (result,), pushed = others.run(primals, [*[None] * fixed, *tangents[fixed:]])
-        (factors, leaves, held), da = form.split(primals[1:]), tangents[0]
-        if da is None:
-            return result, pushed[0]
-        f, slope = _spectrum_and_slope(site, form, form.values(factors), leaves)
-        ones = [jnp.ones_like(weight) for weight in form.weights.run(form.values(factors), *leaves)]
-
-        def unweighted(left: Any, right: Any) -> Any:
-            each = zip(form.chains, (left, right)[::step])
-            starts = [(dagger(x) if chain.starts_with_rows else x, factors[chain.result]) for chain, x in each]
-            return form.contract([pad_to(x, *like.shape[-2:]) for x, like in starts], ones, held)
-
-        def tangent(f: Any, slope: Any) -> Any:
-            f, slope = cast(f, da.dtype), cast(slope, da.dtype)
-            if form.factorisation.name == "eigh":
-                terms = _eigh_terms(form, factors, da, f, slope)
-            else:
-                terms = _svd_terms(form, [chain.result for chain in form.chains[::step]], factors, da, f, slope)
-            return total([unweighted(*term) for term in terms])
-
-        parts = [tangent(f, slope), *jax.tree.leaves(pushed)]
-        if jnp.iscomplexobj(f) and not jnp.iscomplexobj(da):  # real vectors cannot carry the imaginary part
-            parts.append(1j * tangent(f.imag, slope.imag))
-        return result, total(parts)
+        (result,), parts = others.run(primals, [*[None] * fixed, *tangents[fixed:]])
+        if tangents[0] is not None:
+            parts.append(in_one_call(site, functools.partial(_tangent, site, form))(primals[1:], tangents[0]))
+        terms = jax.tree.leaves(parts)
+        return result, total(terms) if terms else None
 
     return rule

@@ -12,6 +12,7 @@ from ...kernels.matrices import (
     dagger,
     diagonal,
     identity,
+    inverse_of,
     on_diagonal,
     pad_to,
     product,
@@ -60,7 +61,7 @@ def _complement_spin(q: Any, dq: Any, complement: Any) -> Any:
     moved = q - identity(q)
     top = moved[..., :size, :]
     is_smooth = as_column(as_column(jnp.all(diagonal(lax.linalg.lu(lax.stop_gradient(top))[0]) != 0, -1)))
-    inverse = jnp.linalg.inv(jnp.where(is_smooth, top, identity(top)))
+    inverse = inverse_of(jnp.where(is_smooth, top, identity(top)))
     z = product(moved[..., size:, :], inverse)
     dz = product(dq[..., size:, :] - product(z, dq[..., :size, :]), inverse)
     spin = product(dagger(complement), dq, dagger(z)) + product(dagger(complement), moved, dagger(dz))

@@ -18,6 +18,7 @@ from ...kernels.matrices import (
     dagger,
     diagonal,
     hermitian_from,
+    inverse_of,
     largest,
     on_diagonal,
     product,
@@ -159,7 +160,7 @@ def _loose_tolerance(like: Any) -> float:
 
 def _inverse_of_vectors(a: Any, values: Any, vectors: Any) -> tuple[Any, Any]:
     """The inverse of the eigenvectors, and whether they diagonalise ``a``, as they do not if it is defective."""
-    inverse = jnp.linalg.inv(vectors)
+    inverse = inverse_of(vectors)
     error = product(vectors * as_row(values), inverse) - a
     return inverse, largest(error) <= _loose_tolerance(a) * largest(a)
 

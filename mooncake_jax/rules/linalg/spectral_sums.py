@@ -30,7 +30,7 @@ Places = tuple[tuple[int, int], ...]
 
 @dataclasses.dataclass(frozen=True)
 class Weight:
-    atom: Atom
+    atom: Atom = dataclasses.field(compare=False)
     labels: Labels
     order: tuple[int, ...]  # which value each position along its spectral axis belongs to
     is_divisor: bool
@@ -72,6 +72,16 @@ class Chain:
         steps = (step for step in self.steps if not step.weight)
         return [atom for step in steps for i, atom in enumerate(step.op.inputs) if i != step.position]
 
+    def detached(self) -> Chain:
+        """A copy that keeps none of the program's constants alive."""
+
+        def detach(step: Step) -> Step:
+            weight = step.weight and dataclasses.replace(step.weight, atom=Var(step.weight.atom.aval))
+            return Step(without_operands(step.op), step.position, weight)
+
+        steps = tuple(map(detach, self.steps))
+        return dataclasses.replace(self, factorisation=without_operands(self.factorisation), steps=steps)
+
     def run(self, vectors: Any, weights: Sequence[Any], held: Sequence[Any]) -> Any:
         remaining_weights, remaining_held = iter(weights), iter(held)
         for step in self.steps:
@@ -80,6 +90,10 @@ class Chain:
                 others = [jnp.where(on_diagonal(others[0]), others[0], 0)]
             vectors = step.op.bind(*others[: step.position], vectors, *others[step.position :])
         return vectors
+
+
+def without_operands(op: Op) -> Op:
+    return op.rewired([Var(atom.aval) for atom in op.inputs], op.outputs)
 
 
 def find_chains(op: Op, graph: Graph) -> list[Chain] | None:
