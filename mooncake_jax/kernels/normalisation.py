@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 from jax import Array, lax
 
-from .fusion import fence
 from .sums import LEAST_SHRINKAGE, Axes, sum_of
 
 
@@ -40,8 +39,7 @@ def sum_of_squares(x: Array, centre: Array, axes: Axes) -> Array:
 def scale_and_shift(operands: Affine) -> Array:
     x, centre, scales, bias = operands
     y = _product([x if centre is None else x - centre, *scales])
-    # A sum that came next would take this arithmetic in, and put each broadcast operand in memory at full size.
-    return fence(y if bias is None else y + bias)
+    return y if bias is None else y + bias
 
 
 def small_cotangents(operands: Affine, dy: Array) -> tuple:

@@ -97,7 +97,7 @@ class _Arrays(NamedTuple):
     bias: Array | None
     mask: Array | None
     kept: Array | None  # by dropout
-    boost: Array | None  # of the weights that dropout keeps
+    boost: Any  # of the weights that dropout keeps
 
 
 def _heads(where: str, nheads: int | None, *arrays: ArrayLike) -> list[Array]:

@@ -16,6 +16,7 @@ from ...engine.registry import built_in, pattern
 from ...engine.site import Site
 from ...kernels import attention as kernels
 from ...kernels.attention import Inputs, Scoring
+from ...kernels.tiles import has_staircase
 from ...program.ir import Op
 from ...program.patterns import Graph, Rewrite, fused
 from .attention_structure import Roles, Weights, find_roles, find_weights, is_sealed
@@ -50,7 +51,7 @@ def tiled_attention(site: Site) -> Callable[..., Any] | None:
                 inputs, scoring, out, saved, dout, by_bias=by_bias, live=rows
             )
             found = [masked(dq, rows), dk, dv, masked(dbias, _live_bias(inputs, scoring, rows)) if by_bias else None]
-            return (found + [None] * len(arrays))[: len(arrays)]
+            return (found + [None] * len(arrays))[: len(arrays)]  # dropout and the mask have no cotangent
 
         return out.astype(out_dtype), pullback
 
@@ -72,12 +73,12 @@ def attention(op: Op, graph: Graph) -> Rewrite | None:
         if len(contracted) != 1 or not is_large_real(op.inputs[side], kernels.LEAST_SCORES):
             continue
         weights = find_weights(graph, View.of(op.inputs[side]), contracted[0])
-        roles = weights and find_roles(weights.scores, op, side)
+        roles = None if weights is None else find_roles(weights.scores, op, side)
         if weights is not None and roles is not None:
             match = _Match(graph, op, side, weights, roles)
             inputs = [view.atom for view in match.views]
             if match.suits_tiles() and is_sealed(graph, weights.scores.product, op, inputs):
-                return Rewrite(inputs, functools.partial(match.rewritten, match.scoring()))
+                return Rewrite(inputs, match.rewritten)
     return None
 
 
@@ -88,75 +89,54 @@ class _Match:
         self.graph, self.second, self.weights, self.scores, self.roles = graph, second, weights, weights.scores, roles
         self.frame = second.inputs[side].aval
         self.outer = [roles.batch_axis, *roles.head_axes]
+        self.lengths = self.frame.shape[roles.query_axis], self.frame.shape[roles.key_axis]
 
-        self.mask_operands: list[View] = []
-        masks = [self._condition(mask, self.mask_operands) for mask in self.scores.masks]
-        self.mask = functools.reduce(lambda a, b: Formula("and", np.dtype(bool), (a, b)), masks) if masks else None
-        self.dropout_operands: list[View] = []
-        self.fill = -math.inf if self.scores.fill is None else self.scores.fill
         # Selecting the weights by the mask as well is how a query that sees no key is made zero.
-        hidden, kept = (
-            [(view.source(graph), keeps) for view, keeps in each] for each in (self.scores.masks, weights.kept)
-        )
-        self.masks_again = bool(hidden) and set(hidden) <= set(kept) and self.fill < -kernels.HOPELESS_GAP
-        if self.masks_again:
-            self.fill, kept = -math.inf, [condition for condition in kept if condition not in hidden]
-        self.kept = [self._condition(condition, self.dropout_operands) for condition in kept]
-        self.factors = [(view.source(graph), divides) for view, divides in weights.factors]
-        self.scale, self.query_factors = 1.0, []
-        for view, divides in self.scores.factors:
-            if number := view.scalar(graph):
-                self.scale *= 1 / number if divides else number
-            else:
-                self.query_factors.append((view, divides))
-        factors = [view for view, _ in (*self.query_factors, *self.factors)]
+        masks, fill = self.scores.masks, -math.inf if self.scores.fill is None else self.scores.fill
+        masks_again = bool(masks) and set(masks) <= set(weights.kept) and fill < -kernels.HOPELESS_GAP
+        self.mask_operands: list[View] = []
+        self.dropout_operands: list[View] = []
+        mask = self._formula(masks, self.mask_operands)
+        self.kept = self._formula([c for c in weights.kept if not (masks_again and c in masks)], self.dropout_operands)
+
+        numbers = [(view.scalar(graph), divides) for view, divides in self.scores.factors]
+        scale = math.prod(1 / number if divides else number for number, divides in numbers if number)
+        self.query_factors = [factor for factor, (number, _) in zip(self.scores.factors, numbers) if not number]
+        self.scoring = Scoring(scale, mask, -math.inf if masks_again else fill, zero_if_all_masked=masks_again)
+
+        factors = [view for view, _ in (*self.query_factors, *weights.factors)]
         operands = [*self.scores.biases, *self.mask_operands, *self.dropout_operands, *factors]
         self.views = list(dict.fromkeys([roles.query, roles.key, roles.value, *operands]))
 
-    def _condition(self, condition: tuple[View, bool], operands: list[View]) -> Formula:
-        """A mask, taken apart until its operands no longer have an entry for each pair of query and key."""
-        view, keeps = condition
-        pair = {self.roles.query_axis, self.roles.key_axis}
-        formula = Formula.read(self.graph, view, operands, lambda v: pair <= v.span and v.atom not in self.graph.active)
-        return formula if keeps else Formula("not", np.dtype(bool), (formula,))
-
-    @property
-    def lengths(self) -> tuple[int, int]:
-        return self.frame.shape[self.roles.query_axis], self.frame.shape[self.roles.key_axis]
+    def _formula(self, conditions: Sequence[tuple[View, bool]], operands: list[View]) -> Formula | None:
+        """That they all hold, taken apart until no operand has an entry for each pair of query and key."""
+        pair, boolean = {self.roles.query_axis, self.roles.key_axis}, np.dtype(bool)
+        opens = lambda view: pair <= view.span and view.atom not in self.graph.active
+        each = [(Formula.read(self.graph, view, operands, opens), keeps) for view, keeps in conditions]
+        terms = [formula if keeps else Formula("not", boolean, (formula,)) for formula, keeps in each]
+        return functools.reduce(lambda a, b: Formula("and", boolean, (a, b)), terms) if terms else None
 
     def suits_tiles(self) -> bool:
-        roles, graph = self.roles, self.graph
-        depths = [view.atom.aval.shape[view.axes.index(roles.depth)] for view in (roles.query, roles.value)]
-        if not kernels.is_worth_tiling(self.frame.size, *self.lengths, max(depths)):
-            return False
-        if not all(is_large_real(view.atom, 1) for view in (roles.query, roles.key, roles.value)):
-            return False
-        if any(roles.key_axis in view.span for view, _ in self.query_factors):
-            return False
-        # The kernel multiplies where the program selects, and so would keep a NaN row that the program discards.
-        fixed_bias = any(view.atom not in graph.active for view in self.scores.biases)
-        if (
-            self.kept
-            and not self.masks_again
-            and (fixed_bias or self.scores.fill == -math.inf)
-            and not self._is_causal()
-        ):
-            return False
-        return all(not axis_is_sharded for view in self.views for axis_is_sharded in self._sharded_axes(view))
-
-    def _sharded_axes(self, view: View) -> list[bool]:
-        spec = view.atom.aval.sharding.spec
-        return [part is not None and axis != self.roles.batch_axis for part, axis in zip(spec, view.axes)]
-
-    def scoring(self) -> Scoring:
-        return dataclasses.replace(
-            self._bare_scoring(), causal=kernels.has_staircase(*self.lengths) and self._is_causal()
+        roles = self.roles
+        depth = max(view.atom.aval.shape[view.axes.index(roles.depth)] for view in (roles.query, roles.value))
+        partitions = [pair for view in self.views for pair in zip(view.atom.aval.sharding.spec, view.axes)]
+        return (
+            all(is_large_real(view.atom, 1) for view in (roles.query, roles.key, roles.value))
+            and kernels.is_worth_tiling(self.frame.size, *self.lengths, depth)
+            and all(roles.key_axis not in view.span for view, _ in self.query_factors)
+            and all(mesh_axes is None or axis == roles.batch_axis for mesh_axes, axis in partitions)
+            and not self._may_discard_nan()
         )
 
-    def _bare_scoring(self) -> Scoring:
-        return Scoring(self.scale, self.mask, self.fill, zero_if_all_masked=self.masks_again)
+    def _may_discard_nan(self) -> bool:
+        """The kernel multiplies the weights where the program selects them, and so would keep a row of NaN."""
+        if self.kept is None or self.scoring.zero_if_all_masked:
+            return False
+        fixed_bias = any(view.atom not in self.graph.active for view in self.scores.biases)
+        return (fixed_bias or self.scores.fill == -math.inf) and not self.causal
 
-    def _is_causal(self) -> bool | None:
+    @functools.cached_property
+    def causal(self) -> bool | None:
         """``None`` if that is plausible, but only the data can tell."""
         roles, views = self.roles, [*self.scores.biases, *self.mask_operands]
         fixed = frozenset().union(*(view.span for view in views if view.atom not in self.graph.active))
@@ -166,11 +146,12 @@ class _Match:
         if all(value is not None for value in known):
             biases, operands = known[: len(self.scores.biases)], known[len(self.scores.biases) :]
             bias = sum(np.asarray(bias, np.float64) for bias in biases) if biases else None
-            return kernels.is_causal(bias, operands, self._bare_scoring(), *self.lengths)
+            query, key = (np.empty((1, 1, length, 0)) for length in self.lengths)
+            return kernels.is_causal(Inputs(query, key, None, bias, (), operands), self.scoring)
         # Looking through a sharded batch would take a collective.
         return None if jax.device_count() == 1 or all(roles.batch_axis not in view.span for view in views) else False
 
-    def rewritten(self, scoring: Scoring, *arrays: Any) -> Any:
+    def rewritten(self, *arrays: Any) -> Any:
         roles, values, (out,) = self.roles, dict(zip(self.views, map(jnp.asarray, arrays))), self.second.outputs
         outer_shape = tuple(1 if axis is None else self.frame.shape[axis] for axis in self.outer)
 
@@ -190,14 +171,17 @@ class _Match:
         for view, divides in self.query_factors:
             (factor,) = per_score([view])
             query = query / factor if divides else query * factor
-        dropout = [kept(*per_score(self.dropout_operands)) for kept in self.kept]
-        dropout += [1 / per_score([view])[0] if divides else per_score([view])[0] for view, divides in self.factors]
+        dropout = [] if self.kept is None else [self.kept(*per_score(self.dropout_operands))]
+        for view, divides in self.weights.factors:
+            (factor,) = per_score([view])
+            dropout.append(1 / factor if divides else factor)
         bias = functools.reduce(operator.add, per_score(self.scores.biases)) if self.scores.biases else None
 
         leaves, tree = jax.tree.flatten(Inputs(query, key, value, bias, dropout, per_score(self.mask_operands)))
         first = self.scores.product
         precisions = (first.params["precision"], self.second.params["precision"])
         dtypes = (first.outputs[0].aval.dtype, self.weights.logits.aval.dtype, self.frame.dtype, out.aval.dtype)
+        scoring = dataclasses.replace(self.scoring, causal=has_staircase(*self.lengths) and self.causal)
         result = _attention(*leaves, tree=tree, scoring=scoring, precisions=precisions, dtypes=dtypes)
         order = [*self.outer, roles.query_axis, roles.depth]
         return arrange(result.reshape(*outer_shape, *result.shape[-2:]), order, roles.result)

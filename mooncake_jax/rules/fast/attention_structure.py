@@ -51,9 +51,11 @@ def find_weights(graph: Graph, view: View, key_axis: int, steps: int = _LONGEST_
         if (inner := find_weights(graph, main, key_axis, steps - 1)) is None:
             continue
         if op.name == "select_n":
-            kept = (others[0], main.atom is op.inputs[2])
+            kept = (others[0].source(graph), main.atom is op.inputs[2])
             return dataclasses.replace(inner, kept=(*inner.kept, kept)) if others[1].scalar(graph) == 0 else None
-        return dataclasses.replace(inner, factors=(*inner.factors, *((other, op.name == "div") for other in others)))
+        return dataclasses.replace(
+            inner, factors=(*inner.factors, *((other.source(graph), op.name == "div") for other in others))
+        )
     return None
 
 
@@ -69,7 +71,7 @@ def _find_scores(graph: Graph, view: View, steps: int) -> Scores | None:
         if op.name == "convert_element_type":
             return inner
         if op.name == "select_n":
-            fill, mask = others[1].scalar(graph), (others[0], main.atom is op.inputs[2])
+            fill, mask = others[1].scalar(graph), (others[0].source(graph), main.atom is op.inputs[2])
             same_fill = fill is not None and inner.fill in (None, fill)
             return dataclasses.replace(inner, masks=(*inner.masks, mask), fill=fill) if same_fill else None
         if op.name == "add" and not inner.masks:

@@ -19,11 +19,12 @@ from ...engine.registry import TARGET_PARAM, built_in, pattern
 from ...engine.site import Site
 from ...kernels import normalisation as kernels
 from ...kernels import sums
+from ...kernels.fusion import fence
 from ...kernels.normalisation import Affine
 from ...program.ir import Atom, Op
 from ...program.patterns import Graph, Rewrite, fused, jax_function
 from ..define import unbroadcast
-from .views import Formula, View, broadcast_operand, deviation, is_large_real, is_private
+from .views import Formula, View, broadcast_operand, deviation, is_large_real, is_private, with_axes_kept
 
 
 @fused("sum_of_squares")
@@ -56,11 +57,11 @@ def centred_sum_of_squares(site: Site) -> Callable[..., Any] | None:
     axes = site.params["axes"]
 
     def rule(x: Any, centre: Any) -> Any:
-        # The first sum is the mean's own, so XLA finds it already computed.
+        # This sum is the mean's own, so XLA finds it already computed.
         sum_of_deviations = sums.total(x, axes) - (x.size // site.out_avals[0].size) * centre
 
         def pullback(cotangent: Cotangent) -> list[Cotangent]:
-            dy, live = (None if a is None else lax.expand_dims(a, axes) for a in unmask(cotangent))
+            dy, live = with_axes_kept(cotangent, axes)
             dcentre = unbroadcast(masked(keep_live(-2 * dy * sum_of_deviations, live), live), site.avals[1])
             return [masked(keep_live(2 * dy * (x - centre), live), live), dcentre]
 
@@ -84,7 +85,7 @@ def sum_of_short_rows(site: Site) -> Callable[..., Any] | None:
 
     def rule(x: Any) -> Any:
         def pullback(cotangent: Cotangent) -> list[Cotangent]:
-            dy, live = (None if a is None else lax.expand_dims(a, axes) for a in unmask(cotangent))
+            dy, live = with_axes_kept(cotangent, axes)
             return [masked(jnp.zeros_like(x) + dy, live)]
 
         return lax.squeeze(sums.total(x, axes), axes), pullback
@@ -217,7 +218,8 @@ def _is_activation(op: Op) -> bool:
 
 def _keeps_every_nan(graph: Graph, start: Atom, most_values: int = 64) -> bool:
     """Whether a NaN in ``start`` must reach the next product or convolution, where masks of single elements end."""
-    pending, reached, cases = [start], {start}, set()
+    pending, reached = [start], {start}
+    cases: set[Atom] = set()
     while pending:
         atom = pending.pop()
         if (graph.is_output(atom) and atom.aval.shape) or len(reached) > most_values:
@@ -253,6 +255,7 @@ def normalisation(site: Site) -> Callable[..., Any] | None:
             dx = keep_live(functools.reduce(operator.mul, operands.scales, dy), lives[0])
             return [masked(dx, live), *map(masked, jax.tree.leaves(kernels.small_cotangents(operands, dy)), lives[1:])]
 
-        return kernels.scale_and_shift(_operands(x, smalls, *layout)), pullback
+        # A sum that came next would take this arithmetic in, and put each broadcast operand in memory at full size.
+        return fence(kernels.scale_and_shift(_operands(x, smalls, *layout))), pullback
 
     return rule

@@ -15,10 +15,12 @@ from ..windows import spread_cotangent, window_of
 def _unrolled_window(site: Site) -> Window | None:
     window = window_of(site)
     if not jnp.issubdtype(site.avals[0].dtype, jnp.floating):
-        return site.note("only real arrays are pooled by slices")
-    if not window.unrollable:
-        return site.note(f"the window is longer than {pooling.LONGEST_SIDE}, or the shape is empty or symbolic")
-    return window if site.platform == "cpu" else None
+        site.note("only real arrays are pooled by slices")
+    elif not window.unrollable:
+        site.note(f"the window is longer than {pooling.LONGEST_SIDE}, or the shape is empty or symbolic")
+    elif site.platform == "cpu":
+        return window
+    return None
 
 
 @built_in("reverse", "reduce_window_max", "reduce_window_min", fast=True, masks=True)

@@ -19,7 +19,9 @@ from ...program.ir import Atom, Op
 from ...program.patterns import Graph, Rewrite, fused, jax_function
 from ...program.read import program_of
 from ..define import unbroadcast
-from .views import View, arrange, broadcast_operand, deviation, is_large_real, is_private
+from .views import View, arrange, broadcast_operand, deviation, is_large_real, is_private, with_axes_kept
+
+_JAX_SOFTMAX = ("nn/functions.py:_softmax", "ops/special.py:_softmax")
 
 
 @fused("sum_of_exponentials")
@@ -53,7 +55,7 @@ def recomputed_exponentials(site: Site) -> Callable[..., Any] | None:
         total = kernels.sum_of_exponentials(x, peak, axes)
 
         def pullback(cotangent: Cotangent) -> list[Cotangent]:
-            dy, live = (None if a is None else lax.expand_dims(a, axes) for a in unmask(cotangent))
+            dy, live = with_axes_kept(cotangent, axes)
             dpeak = unbroadcast(masked(keep_live(-dy * total, live), live), site.avals[1])
             return [masked(keep_live(dy * lax.exp(x - peak), live), live), dpeak]
 
@@ -71,7 +73,7 @@ def picked_log_probabilities(op: Op, graph: Graph) -> Rewrite | None:
     if not is_large_real(x, sums.LEAST_SIZE) or (fills and not math.isnan(params["fill_value"] or 0)):
         return None
     shifts: list[View] = []
-    while (found := deviation(graph, x)) is not None and _has_one_per_row(found[1], frame, params["slice_sizes"]):
+    while (found := deviation(graph, x)) is not None and _has_one_per_row(found[1], frame, op):
         x, shifts = found[0], [found[1], *shifts]
     if not shifts or not is_private(graph, frame.atom) or op.outputs[0].aval.size * 2 > x.aval.size:
         return None
@@ -87,10 +89,10 @@ def picked_log_probabilities(op: Op, graph: Graph) -> Rewrite | None:
     return Rewrite([x, labels, *(shift.atom for shift in shifts)], rewritten)
 
 
-def _has_one_per_row(shift: View, frame: View, slice_sizes: tuple[int, ...]) -> bool:
+def _has_one_per_row(shift: View, frame: View, gather: Op) -> bool:
     """Whether the shift is broadcast along just one axis, from which single elements are picked."""
-    missing = frame.span - shift.span
-    return len(missing) == 1 and slice_sizes[min(missing)] == 1
+    missing, indexed = frame.span - shift.span, gather.params["dimension_numbers"].start_index_map
+    return len(missing) == 1 and all(axis in indexed and gather.params["slice_sizes"][axis] == 1 for axis in missing)
 
 
 @fused("softmax")
@@ -130,25 +132,17 @@ def saved_probabilities(site: Site) -> Callable[..., Any] | None:
 def softmax_logits(graph: Graph, weights: View) -> tuple[View, frozenset[int]] | None:
     """The logits, and the axes of the frame that are normalised, if ``weights`` is a softmax."""
     op = graph.producer(weights.atom, "div", "custom_jvp_call")
-    if op is None:
-        return None
-    if op.name == "custom_jvp_call":
-        if jax_function(op) not in ("nn/functions.py:_softmax", "ops/special.py:_softmax"):
-            return None
-        body = program_of(op.params["call_jaxpr"])
-        found = softmax_logits(Graph(body, body.inputs[:1]), View(body.outputs[0], weights.axes))
-        is_plain = found is not None and found[0] == View(body.inputs[0], weights.axes)
-        return (View(op.inputs[0], weights.axes), found[1]) if found is not None and is_plain else None
-
+    if op is None or op.name == "custom_jvp_call":
+        return _logits_of_call(op, weights) if op is not None and jax_function(op) in _JAX_SOFTMAX else None
     terms, total = (view.source(graph) for view in weights.operands(op))
-    exp, summation = graph.producer(terms.atom, "exp"), graph.producer(_unconverted(graph, total).atom, "reduce_sum")
+    total = _unconverted(graph, total)
+    exp, summation = graph.producer(terms.atom, "exp"), graph.producer(total.atom, "reduce_sum")
     if exp is None or summation is None or terms.span != weights.span:
         return None
-    summed = summation.params["axes"]
-    kept = [axis for i, axis in enumerate(terms.axes) if i not in summed]
-    if _unconverted(graph, View.of(summation.inputs[0], terms.axes)) != terms:
+    (summand,) = summation.inputs
+    if summand.aval.shape != terms.atom.aval.shape or _unconverted(graph, View(summand, terms.axes)) != terms:
         return None
-    if _unconverted(graph, total).axes != tuple(kept):
+    if total.axes != tuple(axis for i, axis in enumerate(terms.axes) if i not in summation.params["axes"]):
         return None
     axes = terms.span - total.span
     # Subtracting anything that is constant along those axes, as their maximum is, changes nothing.
@@ -160,16 +154,24 @@ def softmax_logits(graph: Graph, weights: View) -> tuple[View, frozenset[int]] |
     return logits, axes
 
 
+def _logits_of_call(call: Op, weights: View) -> tuple[View, frozenset[int]] | None:
+    """Newer JAX gives softmax a rule of its own. Its body tells the axes, which ``vmap`` may have moved."""
+    body = program_of(call.params["call_jaxpr"])
+    inside = Graph(body, body.inputs[:1])
+    found = softmax_logits(inside, View(body.outputs[0], weights.axes).source(inside))
+    if found is None:
+        return None
+    logits = found[0].source(inside)
+    is_argument = logits.atom is body.inputs[0] and logits.span == weights.span
+    return (View(call.inputs[0], logits.axes), found[1]) if is_argument else None
+
+
 def _unconverted(graph: Graph, view: View) -> View:
     """Half-precision sums are taken in float32 and converted back."""
     view = view.source(graph)
-    while (
-        (op := graph.producer(view.atom, "convert_element_type")) is not None
-        and is_float(op.inputs[0])
-        and is_float(view.atom)
-    ):
-        view = view.operands(op)[0].source(graph)
-    return view
+    op = graph.producer(view.atom, "convert_element_type")
+    between_floats = op is not None and is_float(op.inputs[0]) and is_float(view.atom)
+    return _unconverted(graph, view.operands(op)[0]) if op is not None and between_floats else view
 
 
 def is_float(atom: Atom) -> bool:

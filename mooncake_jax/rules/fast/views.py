@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...engine.cotangents import vary_like
+from ...engine.cotangents import Cotangent, unmask, vary_like
 from ...program.ir import Atom, Op
 from ...program.patterns import Graph
 
@@ -126,8 +126,11 @@ class Formula:
         op = graph.producer(view.atom, *_UFUNCS, "rsqrt", "select_n", "convert_element_type")
         many_cases = op is not None and op.name == "select_n" and len(op.inputs) != 3
         if op is not None and not many_cases and depth < _DEEPEST_FORMULA and opens(view):
-            arguments = (Formula.read(graph, each, operands, opens, depth + 1) for each in view.operands(op))
-            return Formula(op.name, dtype, tuple(arguments))
+            count = len(operands)
+            arguments = tuple(Formula.read(graph, each, operands, opens, depth + 1) for each in view.operands(op))
+            if all(operand.span != view.span for operand in operands[count:]):
+                return Formula(op.name, dtype, arguments)
+            del operands[count:]  # one of them is as large as the value itself
         if view not in operands:
             operands.append(view)
         return Formula("operand", dtype, index=operands.index(view))
@@ -159,6 +162,12 @@ def deviation(graph: Graph, atom: Atom) -> tuple[Atom, View] | None:
 def broadcast_operand(value: Any, view: View, x: Any) -> Any:
     """The value of ``view`` as the kernels take it: with the rank of ``x``, whose shape is the frame."""
     return vary_like(arrange(jnp.asarray(value), view.axes, range(x.ndim)), jax.typeof(x))
+
+
+def with_axes_kept(cotangent: Cotangent, axes: Sequence[int]) -> tuple[Any, Any]:
+    """The value and the mask of a reduction's cotangent, in the frame of what was reduced."""
+    value, live = unmask(cotangent)
+    return lax.expand_dims(value, axes), None if live is None else lax.expand_dims(live, axes)
 
 
 def is_private(graph: Graph, atom: Atom) -> bool:

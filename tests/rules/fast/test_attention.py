@@ -6,6 +6,7 @@ from jax import lax
 
 import mooncake_jax as mj
 from mooncake_jax.kernels import attention as kernels
+from mooncake_jax.kernels import tiles
 from tests.helpers import assert_same
 from tests.rules.fast.layers import assert_no_more_collectives, choices, cuda_module, fast_and_plain, gradient, weighted
 
@@ -17,9 +18,10 @@ LOWER = np.tril(np.ones((T, T), bool))
 @pytest.fixture(autouse=True)
 def tiny_tiles(monkeypatch):
     """Then 11 queries make two steps of a staircase, one of them a loop, and a shorter last run."""
-    sizes = {"TILE_QUERIES": 3, "TILE_SCORES": 2 * B * 3 * T, "MOST_STEPS": 2}
-    for name, size in {**sizes, "LEAST_SCORES": 1, "LEAST_QUERIES": 1, "LEAST_KEYS": 1}.items():
-        monkeypatch.setattr(kernels, name, size)
+    for name, size in {"TILE_QUERIES": 3, "TILE_SCORES": 2 * B * 3 * T, "MOST_STEPS": 2}.items():
+        monkeypatch.setattr(tiles, name, size)
+    for name in ("LEAST_SCORES", "LEAST_QUERIES", "LEAST_KEYS"):
+        monkeypatch.setattr(kernels, name, 1)
 
 
 def normal(*shapes, dtype=np.float64):

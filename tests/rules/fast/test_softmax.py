@@ -33,10 +33,16 @@ SPELLINGS = {
         lambda x: jax.nn.log_softmax(x[0], 0)[LABELS[0, :, 0], np.arange(4)],
         lambda x: jax.nn.log_softmax(x[1])[LABELS[0, :2, 0]],
         lambda x: jax.nn.log_softmax(x, (0, 2)),
+        lambda x: jnp.take_along_axis(jax.nn.log_softmax(x, 0), LABELS, -1),
         lambda x: jnp.take_along_axis(jax.nn.log_softmax(x), 2 * LABELS, -1, mode="fill", fill_value=0),
         lambda x: jnp.exp(x - x.mean((0, 2), keepdims=True)).sum(2),
     ],
-    "saved_probabilities": [jax.nn.softmax, lambda x: jax.nn.softmax(x, (0, 2)), by_hand],
+    "saved_probabilities": [
+        jax.nn.softmax,
+        lambda x: jax.nn.softmax(x, (0, 2)),
+        by_hand,
+        jax.vmap(jax.nn.softmax, 2, 1),
+    ],
 }
 
 

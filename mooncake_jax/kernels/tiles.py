@@ -1,0 +1,149 @@
+"""Loops over the tiles of attention's scores, `(batch, heads, queries, keys)`.
+
+A tile is a run of queries, of a few heads, against all the keys that they can see. It always holds the whole
+batch, which may be sharded. Under a causal mask the tiles form a staircase, and the scores above it are skipped.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+Shape = tuple[int, ...]
+
+TILE_SCORES = 2**18  # a megabyte in float32, the size of a core's second-level cache
+TILE_QUERIES = 128  # fewer make the matrix products slow; more skip less of a causal mask
+MOST_STEPS = 4  # each step of a causal staircase is compiled apart
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A run of queries against the first keys. Its methods take the arrays of one group of heads."""
+
+    first_row: int | Array
+    height: int
+    width: int
+
+    def rows(self, a: Array) -> Array:
+        if a.shape[-2] in (1, self.height):
+            return a
+        if isinstance(self.first_row, int):
+            return a[..., self.first_row : self.first_row + self.height, :]
+        return lax.dynamic_slice_in_dim(a, self.first_row, self.height, -2, allow_negative_indices=False)
+
+    def keys(self, a: Array) -> Array:
+        return a[..., : self.width, :]
+
+    def entries(self, a: Array) -> Array:
+        """The tile's part of an array with an entry per score."""
+        return self.rows(a[..., : self.width])
+
+    def widen(self, part: Array, keys: int) -> Array:
+        """Pad the last axis with zeros for the keys that the tile does not reach."""
+        return jnp.pad(part, [(0, 0)] * (part.ndim - 1) + [(0, keys - part.shape[-1])])
+
+    def sum_into(self, part: Array, whole: Array) -> Array:
+        """The transpose of `entries`, and of the broadcast that follows it."""
+        part = part.sum([axis for axis, n in enumerate(whole.shape) if n == 1], keepdims=True)
+        part = self.widen(part, whole.shape[-1])
+        if part.shape == whole.shape:
+            return part
+        return lax.dynamic_update_slice_in_dim(jnp.zeros_like(whole), part, self.first_row, whole.ndim - 2)
+
+
+# From a tile and the arrays of its heads: results with a row per query, and terms of sums over the tiles.
+_Visit = Callable[..., tuple[Any, Any]]
+
+
+def over_tiles(visit: _Visit, causal: bool | Array, shape: Shape, arrays: Any, sums_like: Any = ()) -> tuple[Any, Any]:
+    """Join the results of `visit(tile, *arrays)` over the tiles of scores of this `shape`."""
+    batch, heads, queries, keys = shape
+
+    def cover(*, causal: bool) -> tuple[Any, Any]:
+        bands = _bands(queries, keys, causal=causal)
+        room = TILE_SCORES // (batch * bands[0].first_rows.step * bands[-1].width)
+        group = max(n for n in range(1, heads + 1) if heads % n == 0 and n <= max(room, 1))
+        return _over_heads(functools.partial(_over_rows, visit, bands), shape, group, arrays, sums_like)
+
+    if isinstance(causal, bool):
+        return cover(causal=causal)
+    return lax.cond(causal, lambda: cover(causal=True), lambda: cover(causal=False))
+
+
+def has_staircase(queries: int, keys: int) -> bool:
+    """Whether knowing that the attention is causal would save any work."""
+    return _bands(queries, keys, causal=True)[0].width < keys
+
+
+class _Band(NamedTuple):
+    """Consecutive runs of queries whose tiles have one shape, and so share one loop."""
+
+    first_rows: range  # its step is the height of a tile
+    width: int
+
+
+def _bands(queries: int, keys: int, *, causal: bool) -> list[_Band]:
+    """Cover the scores, or only a staircase that holds the diagonal and everything below it."""
+    runs = math.ceil(queries / (TILE_QUERIES if causal else 2 * TILE_QUERIES))
+    height = math.ceil(queries / runs)
+    even = queries - queries % height
+    step = math.ceil(runs / MOST_STEPS) * height if causal else even
+    bands = [range(top, min(top + step, even), height) for top in range(0, even, step)]
+    if even < queries:
+        bands.append(range(even, queries, queries - even))
+    # With more keys than queries, the diagonal may end in the last corner rather than begin in the first.
+    return [_Band(rows, min(keys, rows.stop + max(keys - queries, 0)) if causal else keys) for rows in bands]
+
+
+def _over_heads(work: _Visit, shape: Shape, group: int, arrays: Any, sums_like: Any) -> tuple[Any, Any]:
+    """Run `work(arrays, zeros)` on `group` heads at a time. An array with one head is shared by all."""
+    batch, heads = shape[:2]
+    # XLA copies the operands of a product whose batch has an axis of size 1, so tiles have no such axis.
+    lone_axes = [axis for axis, n in enumerate((batch, group)) if n == 1]
+
+    def by_group(a: Array) -> Array | None:
+        return a.reshape(len(a), -1, group, *a.shape[2:]).swapaxes(0, 1) if a.shape[1] == heads > group else None
+
+    def step(parts: Any) -> tuple[Any, Any]:
+        own = lambda whole, part: lax.squeeze(whole if part is None else part, lone_axes)
+        local_arrays, local_sums = jax.tree.map(own, (arrays, sums_like), parts)
+        return jax.tree.map(
+            lambda a: lax.expand_dims(a, lone_axes), work(local_arrays, jax.tree.map(jnp.zeros_like, local_sums))
+        )
+
+    def joined(groups: Array) -> Array:
+        return groups.swapaxes(0, 1).reshape(groups.shape[1], heads, *groups.shape[-2:])
+
+    parts = jax.tree.map(by_group, (arrays, sums_like))
+    if group == heads:
+        return step(parts)
+    rows, sums = lax.map(step, parts)
+    total = lambda like, groups: joined(groups) if like.shape[1] == heads else groups.sum(0)
+    return jax.tree.map(joined, rows), jax.tree.map(total, sums_like, sums)
+
+
+def _over_rows(visit: _Visit, bands: list[_Band], arrays: Any, sums: Any) -> tuple[Any, Any]:
+    """Visit the tiles of one group of heads, stacking their rows and adding their terms to `sums`."""
+
+    def step(band: _Band, sums: Any, first_row: int | Array) -> tuple[Any, Any]:
+        rows, terms = visit(Tile(first_row, band.first_rows.step, band.width), *arrays)
+        return jax.tree.map(jnp.add, sums, terms), rows
+
+    def unstack(runs: Array) -> Array:
+        return jnp.moveaxis(runs, 0, -3).reshape(*runs.shape[1:-2], -1, runs.shape[-1])
+
+    pieces = []
+    for band in bands:
+        if len(band.first_rows) == 1:
+            sums, rows = step(band, sums, band.first_rows[0])
+        else:
+            sums, runs = lax.scan(functools.partial(step, band), sums, np.array(band.first_rows, np.int32))
+            rows = jax.tree.map(unstack, runs)
+        pieces.append(rows)
+    return jax.tree.map(lambda *rows: jnp.concatenate(rows, -2), *pieces), sums
