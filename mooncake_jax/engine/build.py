@@ -95,7 +95,9 @@ def _outlives_this_trace(built: Built, op: Op) -> bool:
 
 
 def _build(mode: Mode, site: Site) -> Built:
-    with _compat.at_source(site.op.source), site.op.eqn.ctx.manager:
+    # Rules mix ranks and dtypes on purpose, whatever the user has chosen to forbid in their own code.
+    promotions = jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow")
+    with _compat.at_source(site.op.source), site.op.eqn.ctx.manager, promotions[0], promotions[1]:
         built = _first_accepting(mode, site)
         if site.context.eager and built.rule.fast:  # its many small steps only pay once XLA has fused them
             compiled = built.derivative.as_rule(site.op.multiple_results, compiled=True)

@@ -29,6 +29,7 @@ class Step:
     op: Op
     choice: Choice
     saved_bytes: int = 0  # of what its pullback reads from the forward pass
+    results: Sequence[Atom] = ()  # what stands for its outputs in the forward program
 
 
 def asked_platform(steps: Sequence[Step]) -> bool:

@@ -57,7 +57,6 @@ def _sweep(
             totals.add(output, seed)
 
     forward_parts: list[Sequence[Op]] = []
-    results: list[tuple[Var, Atom]] = []
     steps = []
     for op in reversed(program.ops):
         arriving = [totals.take_settled(var, op.source) for var in op.outputs]
@@ -66,12 +65,11 @@ def _sweep(
             continue
         built = build_adjoint(op, [atom in is_active for atom in op.inputs], _forms(arriving), context)
         adjoint: Adjoint = built.derivative
-        steps.append(Step(op, built.choice, adjoint.residual_bytes))
 
         part: list[Op] = []
         computed = splice(part, adjoint.forward, op.inputs, op.source)
         forward_parts.append(part)
-        results.extend(zip(op.outputs, computed))
+        steps.append(Step(op, built.choice, adjoint.residual_bytes, computed[: adjoint.output_count]))
 
         read = [*(op.inputs[index] for index in adjoint.kept), *computed[adjoint.output_count :]]
         leaving = splice(totals.ops, adjoint.reverse, [*read, *jax.tree.leaves(arriving)], op.source)
@@ -84,8 +82,8 @@ def _sweep(
 
     # Later ops were spliced first, and still read the variables that the rules' results have replaced.
     names: dict[Atom, Atom] = {}
-    for var, result in reversed(results):
-        names[var] = names.get(result, result)
+    for step in reversed(steps):
+        names.update((var, names.get(result, result)) for var, result in zip(step.op.outputs, step.results))
     ops = rename((op for part in reversed(forward_parts) for op in part), names)
     outputs, found = jax.tree.map(lambda atom: names.get(atom, atom), (list(program.outputs), found))
     forward = Program(program.inputs, ops, outputs)

@@ -193,3 +193,13 @@ def test_checkpoint_saves_what_its_policy_says(policy, saves_a_matrix):
 def test_recomputation_sits_behind_a_barrier():
     names = [eqn.primitive.name for eqn in equations(jax.make_jaxpr(mj.grad(jax.checkpoint(block)))(X))]
     assert names[names.index("optimization_barrier") :].count("exp") == 2
+
+
+def test_a_policy_sees_a_convolution_through_its_fast_rule():
+    def layer(x, w):
+        y = lax.conv_general_dilated(x, w, (1,), "VALID", None, None, ("NWC", "WIO", "NWC"), feature_group_count=4)
+        return jnp.sin(jnp.sin(y)).sum()
+
+    saving = jax.checkpoint(layer, policy=jax.checkpoint_policies.dots_saveable)
+    _, pullback = mj.vjp(saving, jnp.ones((2, 9, 4)), jnp.ones((3, 1, 4)))
+    assert [leaf.size for leaf in jax.tree.leaves(pullback)].count(2 * 7 * 4) == 1

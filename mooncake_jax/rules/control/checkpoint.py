@@ -37,7 +37,10 @@ def checkpoint_reverse(site: Site) -> Callable[..., Any]:
         return adjoint.as_rule()
     policy, barrier = site.params["policy"], site.params["prevent_cse"]
     barrier = any(barrier) if isinstance(barrier, tuple) else barrier
-    return recompute(adjoint, lambda op: not _is_saved(op, policy), barrier=barrier).as_rule()
+    # The policy knows the user's ops, and not what a fast rule has put in their place.
+    saved = {result for step in adjoint.steps if _is_saved(step.op, policy) for result in step.results}
+    may_repeat = lambda op: saved.isdisjoint(op.outputs) and not _is_saved(op, policy)
+    return recompute(adjoint, may_repeat, barrier=barrier).as_rule()
 
 
 @built_in("forward", *_NAMES, dependencies=_through_body)
