@@ -57,7 +57,7 @@ def with_tangent_rule(linear):
 
 def test_on_a_tangent_the_transpose_is_borrowed_and_a_nonlinear_op_is_refused():
     assert_same(mj.grad(with_tangent_rule(lambda t: only_transposed(t)[0]))(X), np.float32([2, 2]))
-    with pytest.raises(mj.RuleError, match="cube_and_sign.*nonlinearly"):
+    with pytest.raises(mj.RuleError, match=r"cube_and_sign.*nonlinearly"):
         mj.grad(with_tangent_rule(lambda t: cube_and_sign(t, 2)[0]))(X)
 
 

@@ -10,7 +10,7 @@ from mooncake_jax.program import refs
 EXPERIMENTAL = "checkify compute_on custom_partitioning fused multihost_utils pallas scheduling_groups sparse"
 
 EXCUSED = {
-    "borrowed: a Pallas kernel's derivative is another kernel": "pallas_call masked_load masked_swap mpmd_map get_global",
+    "borrowed: Pallas differentiates its own kernels": "pallas_call masked_load masked_swap mpmd_map get_global",
     "borrowed: these schedule vendor code": "compute_on fused_call",
     "borrowed: no public function binds these": "accum_grad_in_ref relayout with_memory_space_constraint",
     "borrowed: these move data between hosts, outside jit": (

@@ -106,6 +106,14 @@ def test_a_custom_rule_may_call_jax_jvp_on_a_custom_vjp(on):
         assert_same(jax.jit(mj.grad(lambda x: outer(x).sum(), config=STRICT))(X), 5 * X)
 
 
+@pytest.mark.parametrize("on", [False, True], ids=["present", "coming"])
+def test_a_backward_rule_may_branch_on_a_constant_residual(on):
+    with coming_defaults(on):
+        f = jax.custom_vjp(lambda x: x)
+        f.defvjp(lambda x: (x, True), lambda doubles, g: (2 * g if doubles else g,))
+        assert jax.jit(mj.grad(f))(1.0) == 2
+
+
 def test_coming_custom_rules_and_checkpoints():
     with coming_defaults(True):
         by_vjp = jax.custom_vjp(lambda x: jnp.sin(x))

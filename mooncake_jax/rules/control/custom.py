@@ -44,15 +44,18 @@ def _evaluate(site: Site, jaxpr: Any, consts: Sequence[Any], operands: Sequence[
 def traced_apart(site: Site, function: Callable[..., Any], operands: Sequence[Any], *args: Any) -> Any:
     """``function(*args)`` for part of a custom rule, traced on its own so that what it closes over can be replaced."""
     leaves, tree = jax.tree.flatten(args)
+    # A residual that is a Python constant stays one: Equinox's loops branch on theirs.
+    tracers = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, _compat.Tracer)}
     out_trees = []
 
     def flat(*values: Any) -> list[Any]:
-        results, out_tree = jax.tree.flatten(function(*tree.unflatten(values)))
+        given = dict(zip(tracers, values))
+        results, out_tree = jax.tree.flatten(function(*tree.unflatten(given.get(i, x) for i, x in enumerate(leaves))))
         out_trees.append(out_tree)
         return results
 
-    traced = _compat.trace_to_jaxpr(flat, [jax.typeof(leaf) for leaf in leaves])
-    return out_trees[0].unflatten(_evaluate(site, *traced, operands, *leaves))
+    traced = _compat.trace_to_jaxpr(flat, [jax.typeof(leaf) for leaf in tracers.values()])
+    return out_trees[0].unflatten(_evaluate(site, *traced, operands, *tracers.values()))
 
 
 def add_tangents(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
