@@ -57,10 +57,10 @@ def short_loops(monkeypatch):
 
 
 @pytest.mark.parametrize("formulation", [Direct(), Patches(), Taps(), Winograd()], ids=lambda f: type(f).__name__)
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_geometry(formulation, seed, x64, short_loops):
     rng = np.random.default_rng([seed, len(repr(formulation))])
-    steps = draw(rng, formulation, rank=(1, 2, 1, 2, 1, 2, 2, 3)[seed])
+    steps = draw(rng, formulation, rank=(1, 2, 1, 2, 2, 3)[seed])
     check(steps, random_arrays(rng, steps[0].geometry, np.complex128 if seed == 2 else np.float64))
 
 

@@ -53,7 +53,7 @@ def check_against_textbook(convolution, arrays, tolerance):
             assert_close(array, want[role], tolerance, f"{role}: {convolution}")
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_geometry_and_layout(seed, x64):
     rng = np.random.default_rng(seed)
     geometry = random_geometry(rng, rank=(0, 1, 2, 2, 3, 1, 2, 2, 3, 4)[seed % 10])

@@ -28,6 +28,9 @@ class Direct(Formulation):
     def scratch(self, g: Geometry, output: bool, gradient: bool) -> int:
         return 0
 
+    def is_inline(self, g: Geometry, gradient: bool) -> bool:
+        return True
+
     def pad(self, g: Geometry, x: Array) -> Array:
         return x
 

@@ -35,8 +35,8 @@ class Formulation(abc.ABC):
     def scratch(self, g: Geometry, output: bool, gradient: bool) -> int:
         """The number of temporary elements that chunks would shrink."""
 
-    def fuses(self, g: Geometry) -> bool:
-        """Whether the output is cheaper to compute inside whatever reads it than to store."""
+    def is_inline(self, g: Geometry, gradient: bool) -> bool:
+        """Whether its steps are best left for XLA to fuse and schedule with the rest of the program."""
         return False
 
     def for_swapped_filter(self) -> Formulation:

@@ -31,7 +31,8 @@ class Patches(Formulation):
         seconds += gradient * (costs.transposed_matmul(g.groups, depth, g.positions, g.outputs) + regroup)
         if copied := self.scratch(g, output, gradient):
             seconds += costs.copy(copied, g.inputs if g.groups == 1 else 1)
-            seconds += (g.taps > 1) * costs.copy(g.elements("input"))
+        if g.taps > 1:  # padding, and finding each row of each window
+            seconds += costs.copy(g.elements("input")) + 3 * costs.WINDOW_READ * g.positions * g.taps / g.windows[-1]
         return seconds
 
     def scratch(self, g: Geometry, output: bool, gradient: bool) -> int:

@@ -35,10 +35,13 @@ class Step:
     chunks: Chunks = dataclasses.field(default_factory=Chunks)
     seconds: float = 0.0
 
+    @property
+    def name(self) -> str:
+        return type(self.formulation).__name__.lower()
+
     def __str__(self) -> str:
         chunks = f" in {self.chunks.count} chunks" * (self.chunks.count > 1)
-        name = type(self.formulation).__name__.lower()
-        return f"{' and '.join(self.results)} by {name} over the {self.source}{chunks}"
+        return f"{' and '.join(self.results)} by {self.name} over the {self.source}{chunks}"
 
     def run(self, arrays: Mapping[Role, Array]) -> dict[Role, Array]:
         backwards = self.source == "output"
@@ -63,7 +66,7 @@ class Step:
         dy = phases.split_output(dy) if phases and dy is not None else dy
         if self.chunks.count > 1:
             y, dw = work(x, w, dy)
-        elif dy is None and self.formulation.fuses(g):
+        elif self.formulation.is_inline(g, gradient=dy is not None):
             y, dw = work(self.formulation.pad(g, x), w, dy)
         else:
             # XLA starts everything as early as it can. Outside a call or a loop it would transform every filter and

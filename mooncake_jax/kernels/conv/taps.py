@@ -14,7 +14,7 @@ from . import costs
 from .formulation import Formulation, gather_windows, move_axes, pad_axes, pad_input, total
 from .geometry import Geometry, ceil_div
 
-MOST_TERMS = 64  # in one loop of the output; compile time grows with it
+MOST_TERMS = 81  # in one loop of the output; compile time grows with it
 MOST_POSITIONS = 32  # the same for the filter gradient
 
 
@@ -32,8 +32,8 @@ class Taps(Formulation):
         padded = g.batch * math.prod(axis.reach for axis in g.axes) * g.groups * g.inputs
         seconds = costs.UNROLLING + costs.copy(padded, g.groups * g.inputs)
         if output:
-            blocks = ceil_div(terms, MOST_TERMS)
-            seconds += costs.loop(g.elements("output"), terms, lanes) * (2 if blocks > 1 else 1)
+            # A loop over blocks copies, and many inputs to a group are read one scalar at a time.
+            seconds += costs.loop(g.elements("output"), terms, lanes) * (2 if terms > MOST_TERMS or g.inputs > 8 else 1)
         if gradient:
             sums = self.scratch(g, output, gradient)
             seconds += 1.5 * costs.loop(sums, math.prod(_tile(g)), lanes) + costs.loop(sums)
@@ -42,8 +42,8 @@ class Taps(Formulation):
     def scratch(self, g: Geometry, output: bool, gradient: bool) -> int:
         return gradient * g.batch * math.prod(map(ceil_div, g.lengths, _tile(g))) * g.elements("filter")
 
-    def fuses(self, g: Geometry) -> bool:
-        return _is_cheap(g)
+    def is_inline(self, g: Geometry, gradient: bool) -> bool:
+        return _is_cheap(g) and not gradient
 
     def prepare(self, g: Geometry, w: Array) -> Array:
         return _lanes_last(g, w)
@@ -93,7 +93,7 @@ def _over_outputs(g: Geometry, array: Array) -> Array:
 
 
 def _is_cheap(g: Geometry) -> bool:
-    """Whether a few products turn a small image into a much larger one, as in a first layer."""
+    """Whether a few products turn a small image into a much larger one, which is cheaper to redo than to store."""
     return g.taps * g.inputs <= min(9, MOST_TERMS) and g.outputs >= 4 * g.inputs
 
 

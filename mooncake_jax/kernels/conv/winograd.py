@@ -136,7 +136,7 @@ class Winograd(Formulation):
             if (points := tile + window - 1) > 1:
                 elements *= points / tile
                 seconds += costs.loop(elements, points if overlap else tile, g.groups * channels)
-        seconds *= 1 + 8 / (g.groups * channels)  # the innermost loops are short
+        seconds *= 1.15 + 16 / (g.groups * channels)  # each loop takes its data from the other core, in short runs
         return seconds + (g.groups > 1) * costs.copy(elements, channels)
 
 
