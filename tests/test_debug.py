@@ -10,7 +10,6 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 import mooncake_jax as mj
-from mooncake_jax.debug import tape
 from tests.helpers import assert_same, equations
 
 DEBUG = mj.Config(debug=True)
@@ -133,9 +132,18 @@ def test_the_iterations_of_nested_loops_through_a_branch():
         mj.jvp(f, (6.5,), (1.0,), config=DEBUG)
 
 
-def test_a_loop_too_long_to_unroll_is_named_as_a_whole(monkeypatch):
-    monkeypatch.setattr(tape, "MAX_OPS", 20)
-    assert "forward pass, at scan" in message(lambda h: lax.scan(countdown, h, np.ones(42, "f"))[1].sum(), 40.5)
+def test_the_iteration_deep_in_a_long_loop():
+    def step(state):
+        return state[0] - 1, state[1] + jnp.log(state[0])
+
+    f = lambda start: lax.while_loop(lambda state: state[0] > -5e4, step, (start, 0.0))[1]
+    with raises(rf"{at('log', step, 1)}.*in iteration 123456 \(from 0\) of the while"):
+        mj.jvp(f, (123455.5,), (1.0,), config=DEBUG)
+
+
+def test_a_reversed_scan_counts_by_position():
+    f = lambda xs: lax.scan(lambda total, x: (total + jnp.log(x), total), 0.0, xs, reverse=True)[1][0]
+    assert "iteration 35 " in message(f, np.float32(np.arange(40) != 35))
 
 
 def test_a_rule_is_blamed_under_its_primitives_name():

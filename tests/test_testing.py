@@ -123,7 +123,7 @@ def test_callbacks_pass_at_first_order():
 
 def test_a_rule_that_mixes_the_examples_of_a_batch():
     f = on_host(times=lambda d, y: np.asarray(d) * np.asarray(y).reshape(-1, 3)[0], method="broadcast_all")
-    with pytest.raises(AssertionError, match="reverse mode of vmap|vmap of reverse mode"):
+    with pytest.raises(AssertionError, match=r"reverse mode of vmap|vmap of reverse mode"):
         check_rule(f, X, order=1)
 
 

@@ -14,9 +14,10 @@ from ..engine.cotangents import dense_form
 from ..engine.forward import derive_pushforward
 from ..engine.reverse import derive_adjoint
 from ..errors import NonFiniteError
+from ..program.costs import is_elementwise
 from ..program.ir import Atom, Const, Op, Program, dependents, prune
 from .blame import Element, Origin, is_non_finite, trace_back
-from .tape import CannotReplayError, Place, Tape
+from .tape import CannotReplayError, Tape
 
 Pass = Literal["forward", "reverse", "tangent"]
 
@@ -59,38 +60,53 @@ def diagnose(subject: Subject, which: Pass, args: Sequence[Any], seeds: Sequence
 
 class _Replay:
     def __init__(self, subject: Subject, which: Pass, args: Sequence[Any], seeds: Sequence[Any]) -> None:
-        self.subject, self.which, self.tape = subject, which, Tape(subject.program, args, subject.config)
-        program, context = self.tape.program, Context(subject.config, "cpu")
-        self.results: Sequence[Any] = [atom for atom, flag in zip(program.outputs, subject.wanted) if flag]
-        self.ops, self.primal_ops = program.ops, set(program.ops)
-        if which == "forward":
-            return
-        if which == "reverse":
+        self.subject, self.which, self.seeds = subject, which, seeds
+        self.tape = Tape(subject.program, args, subject.config)
+        self.primal_ops: set[Op] = set()  # those that compute the value, as against its derivative
+
+    def _run_pass(self) -> tuple[Sequence[Op], Sequence[Any]]:
+        """Differentiate the tape and evaluate that. Gives the ops of both, and the pass's results."""
+        subject, program, context = self.subject, self.tape.program, Context(self.subject.config, "cpu")
+        if self.which == "forward":
+            self.primal_ops = set(program.ops)
+            return program.ops, [atom for atom, flag in zip(program.outputs, subject.wanted) if flag]
+        ops: Sequence[Op]
+        if self.which == "reverse":
             forms = [dense_form(aval) if flag else None for aval, flag in zip(program.out_avals, subject.wanted)]
             adjoint = derive_adjoint(program, subject.active, forms, context, dense=True)
-            self.ops, self.results = [*adjoint.forward.ops, *adjoint.reverse.ops], adjoint.reverse.outputs
+            ops, results = [*adjoint.forward.ops, *adjoint.reverse.ops], adjoint.reverse.outputs
             given, outputs = adjoint.seeds, adjoint.outputs
         else:
             pushforward = derive_pushforward(program, subject.active, subject.wanted, context)
             outputs, pushed = pushforward.split(pushforward.program.outputs)
-            self.ops, self.results = pushforward.program.ops, [t for t, flag in zip(pushed, subject.wanted) if flag]
-            given = pushforward.program.inputs[len(args) :]
-        self.tape.values.update(zip(given, seeds, strict=True))
-        self.tape.evaluate([op for op in self.ops if not all(var in self.tape.values for var in op.outputs)])
-        from_seeds = dependents(self.ops, given)
-        self.primal_ops = {op for op in prune(self.ops, outputs) if from_seeds.isdisjoint(op.inputs)}
+            ops, results = pushforward.program.ops, [t for t, flag in zip(pushed, subject.wanted) if flag]
+            given = pushforward.program.inputs[len(program.inputs) :]
+        self.tape.values.update(zip(given, self.seeds, strict=True))
+        self.tape.evaluate([op for op in ops if not all(var in self.tape.values for var in op.outputs)])
+        from_seeds = dependents(ops, given)
+        self.primal_ops = {op for op in prune(ops, outputs) if from_seeds.isdisjoint(op.inputs)}
+        return ops, results
+
+    def _origin(self, position: int, index: int) -> Origin:
+        while True:
+            ops, results = self._run_pass()
+            if results[position] is None or np.isfinite(np.ravel(self.tape.value(results[position]))[index]):
+                raise CannotReplayError("it is finite when computed op by op, so it comes from how they were compiled")
+            origin = trace_back(ops, self.tape.value, Element(results[position], index))
+            places = (self.tape.place(op) for op in (origin.op, origin.turned_nan) if op is not None)
+            stretch = next((place.stretch for place in places if place and place.stretch), None)
+            if stretch is None:
+                return origin
+            self.tape.open(stretch)
 
     def story(self, position: int, index: int) -> str:
-        result = self.results[position]
-        if result is None or np.isfinite(np.ravel(self.tape.value(result))[index]):
-            raise CannotReplayError("it is finite when computed op by op, so the compiler's rounding made it")
-        origin = trace_back(self.ops, self.tape.value, Element(result, index))
+        origin = self._origin(position, index)
         number = _shown(self.tape.value(origin.element.atom), origin.element.index)
         if origin.is_given:
             text = f"It began in {self._given(origin.element.atom)}, which is {number}"
             text += f", and was first used in {self._where(origin.op)}." if origin.op else "."
         else:
-            text = f"It began in {self._where(origin.op)}{self._operands(origin)}."
+            text = f"It began in {self._where(origin.op)}{self._outcome(origin)}."
         if origin.turned_nan is not None:
             text += f" That infinity became NaN in {self._where(origin.turned_nan)}."
         return f"{text} {self._advice(origin)}"
@@ -110,24 +126,16 @@ class _Replay:
             text += f", in iteration {number} (from 0) of the {_named(loop)}"
         return text
 
-    def _operands(self, origin: Origin) -> str:
-        """What an elementwise op was applied to."""
-        place: Place | None = origin.op and self.tape.place(origin.op)
-        shape, index = origin.element.atom.aval.shape, origin.element.index
-        gave = f"gave {_shown(self.tape.value(origin.element.atom), index)}"
-        subject = "which" if origin.op in self.primal_ops else "whose derivative"
-        if (
-            place is None
-            or not 0 < len(place.op.inputs) <= 3
-            or any(a.aval.shape not in ((), shape) for a in place.op.inputs)
-        ):
-            return f", {subject} {gave}"
-        values = (
-            np.ravel(self.tape.value(a))[index if a.aval.shape else 0]
-            for a in place.op.inputs
-            if hasattr(a.aval.dtype, "kind")
-        )
-        return f", {subject} {gave} where the operands are ({', '.join(map(str, values))})"
+    def _outcome(self, origin: Origin) -> str:
+        """What the op gave, and if it is elementwise, from what."""
+        atom, index = origin.element.atom, origin.element.index
+        text = f", {'which' if origin.op in self.primal_ops else 'whose derivative'} gave "
+        text += _shown(self.tape.value(atom), index)
+        place = self.tape.place(origin.op) if origin.op else None
+        if place is None or not is_elementwise(place.op) or place.op.outputs[0].aval.shape != atom.aval.shape:
+            return text
+        operands = (np.broadcast_to(self.tape.value(operand), atom.aval.shape) for operand in place.op.inputs)
+        return f"{text} for the operands ({', '.join(str(operand.flat[index]) for operand in operands)})"
 
     def _advice(self, origin: Origin) -> str:
         if origin.is_given:

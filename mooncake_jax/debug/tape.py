@@ -1,12 +1,14 @@
-"""Replaying a program on concrete values into one straight line, with its loops unrolled and its branches taken."""
+"""Replaying a program on concrete values into one straight line, with its branches taken and its loops unrolled.
+
+A long loop is cut into stretches, each of which stays one op until it is found to hold the fault and is opened.
+"""
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from .. import _compat
@@ -16,10 +18,8 @@ from ..program.ir import Atom, Const, Op, Program, Var, prune, splice
 from ..program.read import CALLS, callee, program_of
 from ..program.stage import stage
 
-# A loop that would take the tape beyond this many ops stays one op.
-MAX_OPS = 150_000
-# Compiling an op takes long if it has thousands of operands, so a scan's rows are split and stacked as a tree.
-_FAN = 32
+_FAN = 32  # a stretch of this many iterations is unrolled, and a longer one is cut into this many
+_CROWDED = 10_000  # once the tape has this many ops, a loop is opened only if it holds the fault
 
 Iterations = tuple[tuple[Op, int], ...]  # the loops around an op, outermost first, and the iteration of each
 
@@ -28,29 +28,44 @@ class CannotReplayError(Exception):
     """The message completes the sentence "Where it began cannot be found, because"."""
 
 
-class _TooLongError(Exception):
-    pass
-
-
 @dataclasses.dataclass(frozen=True)
 class Place:
     op: Op
     iterations: Iterations
+    stretch: Hashable | None = None  # if it stands for several iterations of a loop, what to give ``Tape.open``
+
+
+@dataclasses.dataclass(frozen=True)
+class _Loop:
+    """A scan, or a ``while`` whose number of iterations has been found."""
+
+    op: Op
+    body: Program
+    consts: Sequence[Atom]
+    reverse: bool
 
 
 class Tape:
     """Every op on the tape has a source of its own, which the ops of its rule inherit: that is how they are placed."""
 
     def __init__(self, program: Program, args: Sequence[Any], config: Config) -> None:
-        self.values: dict[Atom, Any] = dict(zip(program.inputs, args, strict=True))
-        self._config = config
-        self._ops: list[Op] = []
-        self._places: dict[int, Place] = {}
-        self._helpers: dict[Any, Program] = {}
+        self._original, self._args, self._config = program, args, config
+        self._opened: set[Hashable] = set()
+        self._helpers: dict[Hashable, Program] = {}
         self._iterations: Iterations = ()
         self._call_source: Any = None  # inside one of JAX's own functions, the line that called it
-        outputs = self._unroll(program, program.inputs)
-        self.program = Program(program.inputs, self._ops, outputs)
+        self._replay()
+
+    def open(self, stretch: Hashable) -> None:
+        self._opened.add(stretch)
+        self._replay()
+
+    def _replay(self) -> None:
+        self.values: dict[Atom, Any] = dict(zip(self._original.inputs, self._args, strict=True))
+        self._ops: list[Op] = []
+        self._places: dict[int, Place] = {}
+        outputs = self._unroll(self._original, self._original.inputs)
+        self.program = Program(self._original.inputs, self._ops, outputs)
 
     def value(self, atom: Atom) -> Any:
         return atom.value if isinstance(atom, Const) else self.values[atom]
@@ -72,18 +87,18 @@ class Tape:
         return copy.outputs
 
     def _unroll(self, program: Program, args: Sequence[Atom]) -> list[Atom]:
-        if "without effects" not in program.memo:
-            program.memo["without effects"] = prune(program.ops, program.outputs, keep_effects=False)
         names: dict[Atom, Atom] = dict(zip(program.inputs, args, strict=True))
-        for op in program.memo["without effects"]:
+        for op in _without_effects(program).ops:
             names.update(zip(op.outputs, self._apply(op, [names.get(atom, atom) for atom in op.inputs])))
         return [names.get(atom, atom) for atom in program.outputs]
 
     def _apply(self, op: Op, args: Sequence[Atom]) -> Sequence[Atom]:
         if registry.has_user_rule(op, self._config):
             return self._record(op, args)
-        if op.name in ("scan", "while"):
-            return self._loop(op, args)
+        if op.name == "scan":
+            return self._scan(op, args)
+        if op.name == "while":
+            return self._while(op, args)
         if op.name == "cond":
             return self._unroll(program_of(op.params["branches"][int(self.value(args[0]))]), args[1:])
         if op.name in CALLS:
@@ -103,98 +118,95 @@ class Tape:
 
     # ---- loops
 
-    def _loop(self, op: Op, args: Sequence[Atom]) -> Sequence[Atom]:
-        start, outer = len(self._ops), self._iterations
-        try:
-            return self._scan(op, args) if op.name == "scan" else self._while(op, args)
-        except _TooLongError:
-            if outer:
-                raise
-            del self._ops[start:]
-        finally:
-            self._iterations = outer
-        return self._record(op, args)
-
-    def _iterate(self, op: Op, number: int, body: Program, args: Sequence[Atom]) -> list[Atom]:
-        if len(self._ops) > MAX_OPS:
-            raise _TooLongError
-        outer = self._iterations
-        self._iterations = (*outer, (op, number))
-        results = self._unroll(body, args)
-        self._iterations = outer
-        return results
+    def _scan(self, op: Op, args: Sequence[Atom]) -> Sequence[Atom]:
+        if op.params["length"] == 0:
+            return self._record(op, args)
+        fixed, carried = _compat.scan_counts(op.params)
+        loop = _Loop(op, program_of(op.params["jaxpr"]), args[:fixed], op.params["reverse"])
+        return self._stretch(loop, range(op.params["length"]), args[fixed : fixed + carried], args[fixed + carried :])
 
     def _while(self, op: Op, args: Sequence[Atom]) -> Sequence[Atom]:
         first, second = op.params["cond_nconsts"], op.params["cond_nconsts"] + op.params["body_nconsts"]
-        test, body = program_of(op.params["cond_jaxpr"]), program_of(op.params["body_jaxpr"])
+        test, body = (_without_effects(program_of(op.params[name])) for name in ("cond_jaxpr", "body_jaxpr"))
         if test.out_avals[0].shape:  # under vmap, each example stops in its own time
             return self._record(op, args)
-        state = list(args[second:])
-        for number in itertools.count():
-            start = len(self._ops)
-            (go_on,) = self._unroll(test, [*args[:first], *state])
-            del self._ops[start:]
-            if not self.value(go_on):
-                break
-            state = self._iterate(op, number, body, [*args[first:second], *state])
-        return state
 
-    def _scan(self, op: Op, args: Sequence[Atom]) -> Sequence[Atom]:
-        body, length, (fixed, carried) = (
-            program_of(op.params["jaxpr"]),
-            op.params["length"],
-            _compat.scan_counts(op.params),
-        )
-        if length == 0:
-            return self._record(op, args)
-        if len(self._ops) + length * len(body.ops) > MAX_OPS:
-            raise _TooLongError
-        state, rows = list(args[fixed : fixed + carried]), [self._unstack(op, xs) for xs in args[fixed + carried :]]
-        emitted: dict[int, Sequence[Atom]] = {}
-        for number in range(length)[:: -1 if op.params["reverse"] else 1]:
-            results = self._iterate(op, number, body, [*args[:fixed], *state, *(xs[number] for xs in rows)])
-            state, emitted[number] = results[:carried], results[carried:]
-        return [*state, *(self._stack(op, ys) for ys in zip(*(emitted[number] for number in range(length))))]
+        def count(*values: Any) -> Any:
+            step = lambda state: (state[0] + 1, body.run(*values[first:second], *state[1]))
+            return lax.while_loop(lambda state: test.run(*values[:first], *state[1])[0], step, (0, [*values[second:]]))[
+                0
+            ]
 
-    def _unstack(self, op: Op, whole: Atom) -> Sequence[Atom]:
-        if whole.aval.shape[0] <= _FAN:
-            return self._helper(op, jnp.unstack, [whole])
-        return [row for part in self._helper(op, _split, [whole]) for row in self._unstack(op, part)]
+        length = int(self.value(self._helper(op, "count", count, args)[0]))
+        loop = _Loop(op, body, args[first:second], False)
+        return self._stretch(loop, range(length), args[second:], ()) if length else args[second:]
 
-    def _stack(self, op: Op, rows: Sequence[Atom]) -> Atom:
-        join: Callable[..., Any] = _stack
-        while join is _stack or len(rows) > 1:
-            rows = [self._helper(op, join, rows[start : start + _FAN])[0] for start in range(0, len(rows), _FAN)]
-            join = _concatenate
-        return rows[0]
+    def _stretch(
+        self, loop: _Loop, numbers: range, state: Sequence[Atom], xs: Sequence[Atom], whole: bool = True
+    ) -> Sequence[Atom]:
+        """The state after these iterations, and then what they emit, stacked."""
+        name = (self._iterations, loop.op, numbers)
+        if name not in self._opened and not (whole and len(self._ops) < _CROWDED):
+            return self._closed(loop, len(numbers), state, xs, name)
+        size = next(_FAN**power for power in itertools.count() if _FAN ** (power + 1) >= len(numbers))
+        parts = [numbers[start : start + size] for start in range(0, len(numbers), size)]
+        cut = jnp.unstack if size == 1 else lambda x: lax.split(x, [*map(len, parts)])
+        pieces = [self._helper(loop.op, "cut", cut, [x]) for x in xs]
+        emitted = {}
+        for index in range(len(parts))[:: -1 if loop.reverse else 1]:
+            given = [piece[index] for piece in pieces]
+            if size == 1:
+                results = self._iterate(loop, numbers[index], [*state, *given])
+            else:
+                results = self._stretch(loop, parts[index], state, given, whole=False)
+            state, emitted[index] = results[: len(state)], results[len(state) :]
+        join = lambda *ys: jnp.stack(ys) if size == 1 else lax.concatenate(ys, 0)
+        columns = zip(*(emitted[index] for index in range(len(parts))))
+        return [*state, *(self._helper(loop.op, ("join", size), join, ys)[0] for ys in columns)]
 
-    def _helper(self, op: Op, function: Callable[..., Any], args: Sequence[Atom]) -> Sequence[Atom]:
-        """Record ``function(*args)`` as a part of ``op``."""
-        key = (function, *(atom.aval for atom in args))
-        if key not in self._helpers:
-            self._helpers[key] = stage(function, *key[1:])[0]
-        start, source = len(self._ops), op.source.replace()
-        self._places[id(source)] = Place(op.rewired((), (), source), self._iterations)
-        results = splice(self._ops, self._helpers[key], args, source)
+    def _iterate(self, loop: _Loop, number: int, args: Sequence[Atom]) -> Sequence[Atom]:
+        outer = self._iterations
+        self._iterations = (*outer, (loop.op, number))
+        results = self._unroll(loop.body, [*loop.consts, *args])
+        self._iterations = outer
+        return results
+
+    def _closed(
+        self, loop: _Loop, length: int, state: Sequence[Atom], xs: Sequence[Atom], name: Hashable
+    ) -> Sequence[Atom]:
+        fixed, carried, body = len(loop.consts), len(state), _without_effects(loop.body)
+
+        def run(*values: Any) -> Any:
+            def step(carry: Sequence[Any], rows: Sequence[Any]) -> Any:
+                results = body.run(*values[:fixed], *carry, *rows)
+                return results[:carried], results[carried:]
+
+            return lax.scan(step, [*values[fixed : fixed + carried]], values[fixed + carried :], length, loop.reverse)
+
+        return self._helper(loop.op, length, run, [*loop.consts, *state, *xs], name)
+
+    def _helper(
+        self, op: Op, purpose: Hashable, function: Callable[..., Any], args: Sequence[Atom], stretch: Hashable = None
+    ) -> Sequence[Atom]:
+        """Record ``function(*args)`` as a part of ``op``. It is traced once for each purpose and types."""
+        avals = tuple(atom.aval for atom in args)
+        if (op, purpose, avals) not in self._helpers:
+            self._helpers[op, purpose, avals] = stage(function, *avals)[0]
+        start, source = len(self._ops), (self._call_source or op.source).replace()
+        self._places[id(source)] = Place(op.rewired((), (), source), self._iterations, stretch)
+        results = splice(self._ops, self._helpers[op, purpose, avals], args, source)
         self.evaluate(self._ops[start:])
         return results
+
+
+def _without_effects(program: Program) -> Program:
+    """Only those effects stay whose results are needed."""
+    if _without_effects not in program.memo:
+        ops = prune(program.ops, program.outputs, keep_effects=False)
+        program.memo[_without_effects] = Program(program.inputs, ops, program.outputs)
+    return program.memo[_without_effects]
 
 
 def _has_rules(op: Op) -> bool:
     target = op.params.get(registry.TARGET_PARAM)
     return op.params["call"].config is not None if target is None else bool(target.rules)
-
-
-def _split(whole: Any) -> Sequence[Any]:
-    size = _FAN
-    while size * _FAN < len(whole):
-        size *= _FAN
-    return lax.split(whole, np.diff([*range(0, len(whole), size), len(whole)]).tolist())
-
-
-def _stack(*rows: Any) -> Any:
-    return jnp.stack(rows)
-
-
-def _concatenate(*parts: Any) -> Any:
-    return lax.concatenate(parts, 0)

@@ -19,7 +19,7 @@ from ..program.ir import Program
 from .blame import is_non_finite
 from .diagnosis import HEADLINE, Pass, Subject, diagnose
 
-# Both give True, or raise. The first looks at the results where they are, and calls the second, on the host, if need be.
+# Both give True, or raise. The first looks at the results where they are, and only then calls the second on the host.
 _check_p = _compat.Primitive("mooncake_check_finite")
 _report_p = _compat.Primitive("mooncake_report_non_finite")
 

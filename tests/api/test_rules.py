@@ -77,7 +77,7 @@ def test_a_jax_primitive_with_several_results_and_parameters():
     gradient = mj.grad(lambda x: lax.split(x, (1, 2))[1].sum(), config=mj.Config(rules=rules))
     assert_same(jax.jit(gradient)(X), np.float32([0, 2, 2]))
     mj.rrule("split", rules=rules)(lambda x: None)
-    with pytest.raises(mj.RuleError, match="must take the static argument.*sizes"):
+    with pytest.raises(mj.RuleError, match=r"must take the static argument.*sizes"):
         gradient(X)
 
 
@@ -196,7 +196,7 @@ def test_a_broken_rule_is_named_with_its_line(engine, register, rule, message):
 def test_mistaken_registrations():
     with pytest.raises(TypeError, match=r"decorate it with @mj\.primitive"):
         mj.rrule(jnp.sin)
-    with pytest.raises(TypeError, match="must be an mj.RuleSet"):
+    with pytest.raises(TypeError, match=r"must be an mj\.RuleSet"):
         mj.frule("sin", rules=[])
     with pytest.raises(TypeError, match="Expected a function"):
         mj.rrule(identity())(3)
