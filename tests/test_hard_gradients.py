@@ -191,6 +191,7 @@ TAILS_AND_OTHERS = {
     "tanh": (lambda x: np.exp(90) * jnp.tanh(x), 45, 4),
     "angle of tiny values": (lambda t: jnp.arctan2(*jnp.exp(t)), [-400, -400], [0.5, -0.5]),
     "Bessel functions at zero": (lambda x: special.i0(x) + jnp.i0(x) + special.i1(x), 0, 0.5),
+    "ldexp": (lambda x: jnp.ldexp(x, np.array([3, -1])).sum(), [0, 5], [8, 0.5]),
     "exponential density at zero": (lambda x: special.gammainc(1.0, x), 0, 1),
     "beta density at the ends": (lambda x: special.betainc(1.0, 3.0, x).sum(), [0, 1], [3, 0]),
     "betainc by its shapes": (  # x**a and 1 - (1 - x)**b
@@ -205,8 +206,8 @@ TAILS_AND_OTHERS = {
 CASES = DISCARDED | LOG_SPACE | ROOTS | TAILS_AND_OTHERS
 
 
-def each_of(table, names=None):
-    return pytest.mark.parametrize(("f", "x", "true"), [pytest.param(*table[n], id=n) for n in names or table])
+def each_of(table):
+    return pytest.mark.parametrize(("f", "x", "true"), [pytest.param(*table[n], id=n) for n in table])
 
 
 def agree(got, true):
@@ -238,9 +239,12 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
-@each_of(CASES, ["where of sqrt", "unreachable state", "xlogy", "root of var", "distances by hypot"])
-def test_every_way_of_calling(way, f, x, true):
-    agree(WAYS[way](f)(np.array(x, float)), true)
+def test_every_way_of_calling(way):
+    def f(x):
+        impossible = jnp.exp(special.logsumexp(x + UNREACHABLE[:, 1]))
+        return jnp.where(x > 0, jnp.log(x), x).sum() + jnp.sqrt(jnp.var(x - np.array([0, 4]))) + impossible
+
+    agree(WAYS[way](f)(np.array([0.0, 4.0])), [1, 0.25])
 
 
 @pytest.mark.parametrize(

@@ -8,14 +8,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
 from ..engine.registry import built_in
 from ..engine.site import Site
 from ..program.ir import Op
-from .define import Partial, broadcast_like, cast, elementwise, piecewise_constant
+from .define import Partial, broadcast_like, elementwise, piecewise_constant
 from .slopes import rescaled, zero_with_no_slope
 
 LN2 = math.log(2)
@@ -26,7 +25,7 @@ _newer_lax: Any = lax
 
 
 def power_by_base(t: Any, result: Any, x: Any, exponent: Any) -> Any:
-    exponent = cast(exponent, x.dtype)
+    exponent = lax.convert_element_type(exponent, x.dtype)
     # x**0 is constant at 0 too. Elsewhere the exponent must stay in the formula, for the mixed derivative.
     is_corner = (x == 0) & (exponent == 0)
     slope = exponent * lax.pow(jnp.where(is_corner, 1, x), exponent - 1)
@@ -76,8 +75,7 @@ piecewise_constant("sign")
 
 
 def _sign_turns(op: Op) -> bool:
-    # JAX 0.10.2 defines the derivative as zero for complex numbers too, and its convention is kept.
-    return jnp.issubdtype(op.outputs[0].aval.dtype, jnp.complexfloating) and jax.__version_info__ > (0, 10, 2)
+    return jnp.issubdtype(op.outputs[0].aval.dtype, jnp.complexfloating)
 
 
 def _sign_dependencies(op: Op, context: Any) -> Sequence[int]:

@@ -13,13 +13,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..engine.cotangents import Cotangent
+from ..engine.cotangents import Cotangent, vary_like
 from ..engine.registry import BUILT_IN, Rule, register
 from ..engine.site import Site
 from ..program.ir import Program
 from ..program.read import program_of
 from ..program.stage import stage
-from .define import linear
+from .define import linear, sharding_of
 from .shapes import move
 
 Combine = Callable[..., Sequence[Any]]
@@ -80,7 +80,10 @@ def _reduce(site: Site, *args: Any) -> Sequence[Any]:
     for _ in range(len(shape) + 1):
         combine = jax.vmap(combine)
     rows = [_axes_first(x, site.params["dimensions"]) for x in args[:count]]
-    results: Sequence[Any] = [jnp.broadcast_to(start, (1, *shape)) for start in args[count:]]
+    results: Sequence[Any] = [
+        vary_like(jnp.broadcast_to(start, shape, out_sharding=sharding_of(aval))[None], aval)
+        for start, aval in zip(args[count:], site.out_avals)
+    ]
     if len(rows[0]):
         results = combine(*results, *_tree(combine, rows, in_order=True))
     return [lax.squeeze(x, [0]) for x in results]

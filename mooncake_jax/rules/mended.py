@@ -17,7 +17,7 @@ from .define import Partial, elementwise
 from .elementary import LN2, horner
 from .slopes import in_full_precision, zero_with_no_slope
 from .special import I0_SERIES, I1_OVER_X_SERIES
-from .structure import behind, on_aligned_operands, scalar_constant
+from .structure import behind, on_aligned_operands, operands, scalar_constant
 from .vanishing import vanishing_test
 
 # ---- elementwise custom_jvp functions, known by name
@@ -204,6 +204,36 @@ def weighted_exponential(op: Op, graph: Graph) -> Rewrite | None:
         return _weighted_exp(jnp.where(is_shown | (weight == 0), x, -jnp.inf) - shift, weight)
 
     return Rewrite([hidden.inputs[0], hidden.inputs[2], difference.inputs[1], weight], function)
+
+
+# ---- ldexp
+
+_scaled_zero = fused("scaled_zero")(lambda x, power: x)
+elementwise("scaled_zero", lambda t, y, x, power: t * lax.pow(jnp.full_like(power, 2), power), None)
+
+
+@pattern("select_n", fast=False)
+def ldexp_of_zero(op: Op, graph: Graph) -> Rewrite | None:
+    """The older JAX's ``ldexp`` passes a zero through as it is, with slope 1."""
+    x, (mantissa, scale) = op.inputs[-1], operands(op.inputs[1], graph, "mul")[:2]
+    exponent = operands(operands(scale, graph, "pow")[1], graph, "select_n")[1]
+    own, power = operands(exponent, graph, "add")[:2]
+    parts = own and graph.producer(behind(own, graph, *_RESHAPES), "custom_jvp_call")
+    if (
+        not parts
+        or jax_function(parts) != "numpy/ufuncs.py:_frexp"
+        or parts.inputs[0] is not behind(x, graph, *_RESHAPES)
+    ):
+        return None
+    if (unscaled := operands(mantissa, graph, "select_n")[1]) is None or behind(
+        unscaled, graph, *_RESHAPES
+    ) is not parts.outputs[0]:
+        return None
+
+    def function(power: Any, is_special: Any, scaled: Any, x: Any) -> Any:
+        return op.bind(is_special, scaled, _scaled_zero(x, power.astype(x.dtype)))
+
+    return Rewrite([power, *op.inputs], function)
 
 
 # ---- smooth functions that are written with a kink or a pole at zero

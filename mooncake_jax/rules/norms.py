@@ -17,7 +17,7 @@ from ..program.patterns import Graph, Rewrite, fused, jax_function
 from .define import elementwise
 from .elementary import power_by_base, power_by_exponent
 from .slopes import unit_vector, zero_with_no_slope
-from .structure import as_power, behind, is_same, on_aligned_operands, scalar_constant
+from .structure import as_power, behind, is_same, on_aligned_operands, operands, scalar_constant
 from .vanishing import vanishing_test
 
 # ---- the root of something that vanishes fast enough
@@ -107,25 +107,24 @@ def scaled_hypot(op: Op, graph: Graph) -> Rewrite | None:
     Taken as written, it has a slope at the origin, and loses its curvature where the two sizes tie.
     """
 
-    def operands(atom: Atom | None, name: str) -> Sequence[Any]:
-        producer = graph.producer(atom, name) if atom else None
-        return [None] * 3 if producer is None else producer.inputs
+    def of(atom: Atom | None, name: str) -> Sequence[Any]:
+        return operands(atom, graph, name)
 
     def is_number(atom: Atom | None, number: int) -> bool:
         return atom is not None and scalar_constant(atom, graph) == number
 
     def tests_origin(atom: Atom | None) -> bool:
-        return operands(atom, "eq")[0] is big and is_number(operands(atom, "eq")[1], 0)
+        return of(atom, "eq")[0] is big and is_number(of(atom, "eq")[1], 0)
 
     guard, scaled, big = op.inputs[0], op.inputs[1], op.inputs[-1]
-    if len(op.inputs) != 3 or not tests_origin(guard) or operands(scaled, "mul")[0] is not big:
+    if len(op.inputs) != 3 or not tests_origin(guard) or of(scaled, "mul")[0] is not big:
         return None
-    one, square = operands(operands(operands(scaled, "mul")[1], "sqrt")[0], "add")[:2]
-    small, divisor = operands(operands(square, "square")[0], "div")[:2]
-    safe, sizes = operands(divisor, "select_n"), operands(big, "max")
+    one, square = of(of(of(scaled, "mul")[1], "sqrt")[0], "add")[:2]
+    small, divisor = of(of(square, "square")[0], "div")[:2]
+    safe, sizes = of(divisor, "select_n"), of(big, "max")
     if not (is_number(one, 1) and tests_origin(safe[0]) and safe[1] is big and is_number(safe[-1], 1)):
         return None
-    for size, again in zip(sizes, operands(small, "min")):
+    for size, again in zip(sizes, of(small, "min")):
         if size is None or again is None or not is_same(size, again, graph):
             return None
         if size in graph.active and not graph.producer(behind(size, graph, "broadcast_in_dim", "transpose"), "abs"):

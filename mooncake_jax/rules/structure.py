@@ -18,6 +18,12 @@ def behind(atom: Atom, graph: Graph, *names: str) -> Atom:
     return atom
 
 
+def operands(atom: Atom | None, graph: Graph, name: str) -> Sequence[Any]:
+    """Those of the op called ``name`` that computes ``atom``. Failing that, ``None``s, so that calls can be nested."""
+    producer = graph.producer(atom, name) if atom else None
+    return [None] * 3 if producer is None else producer.inputs
+
+
 def is_same(first: Atom, second: Atom, graph: Graph) -> bool:
     """Whether two atoms are one value, which ``vmap`` may have rearranged afresh for each use."""
     while first is not second:

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import jax.scipy.special as special
+import numpy as np
 
 from . import Record, normal, uniform
 
@@ -19,6 +20,7 @@ RECORDS = [
         ],
         [(normal(3, 3), uniform(0.5, 2, 3))],
     ),
+    Record("scaled_zero", jnp.ldexp, [(normal(2), np.array([3, -1]))]),
     Record("log_ndtr erfcx dawsn", lambda x: (special.log_ndtr(x), special.erfcx(x), special.dawsn(x)), [(normal(3),)]),
     Record(
         "log_of_sum weighted_exp",

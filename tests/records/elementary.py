@@ -32,5 +32,6 @@ RECORDS = [
         [(uniform(0.5, 2, 3), normal()), (complex_normal(3), complex_normal(3, seed=1))],
     ),
     Record("polynomial fma fmuladd", polynomials, [(normal(2, 3), normal(1, 3), normal())]),
+    Record("sign", lax.sign, [(complex_normal(3),)], label="complex", jax_differentiates=False),
     Record("nextafter", lax.nextafter, [(normal(3), normal(3, seed=1))], jax_differentiates=False),
 ]

@@ -19,7 +19,12 @@ def composed_in_turn(scales, shifts, start):
     return scale, shift
 
 
+def ragged(x, w):
+    return lax.ragged_dot(x, w, np.array([2, 0, 2], np.int32))
+
+
 RECORDS = [
+    Record("ragged_dot_general", ragged, [(normal(5, 2), normal(3, 2, 4))], options={"vmap": False}),
     Record("reduce_prod", lambda x: (x.prod(1), x.prod(), x[:0].prod(0)), [(WITH_ZEROS,), (complex_normal(2, 1),)]),
     Record(
         "reduce",

@@ -1,3 +1,4 @@
+import jax
 import scipy.special
 from jax import lax
 
@@ -10,7 +11,15 @@ ONE_ARGUMENT = "erf erfc erf_inv lgamma digamma"
 SHAPE, LIMIT = uniform(0.5, 4, 4), uniform(0.2, 5, 4, seed=1)
 FIRST_ORDER = {"order": 1}  # their second derivatives are compared with mpmath's instead
 
+
+def level_of_a_sample(a):
+    """A sample keeps its level in its distribution, so this has the slope of ``a``. The sampler itself jumps."""
+    level = lax.igamma(a, jax.random.gamma(jax.random.key(0), a, dtype=a.dtype))
+    return a + (level - lax.stop_gradient(level))
+
+
 RECORDS = [
+    Record("random_gamma", level_of_a_sample, [(SHAPE,)], options={**FIRST_ORDER, "vmap": False}),
     Record(ONE_ARGUMENT, each_of(ONE_ARGUMENT), [(uniform(-0.8, 0.8, 4),)], options=FIRST_ORDER),
     Record("bessel_i0e bessel_i1e", each_of("bessel_i0e bessel_i1e"), [(uniform(-3, 3, 4),)], options=FIRST_ORDER),
     Record(
