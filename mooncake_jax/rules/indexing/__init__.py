@@ -1,4 +1,4 @@
 """Rules for slices, gathers and scatters."""
 
 # ruff: noqa: F401
-from . import reads, writes
+from . import narrowing, reads, writes

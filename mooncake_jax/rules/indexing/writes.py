@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ... import _compat
 from ...engine.cotangents import Cotangent, Masked, keep_live, masked, unmask, zero_tangent
 from ...engine.registry import BUILT_IN, Rule, register
 from ...engine.site import Site
@@ -17,7 +16,7 @@ from ...program.read import read
 from ...program.stage import stage
 from ..define import both, linear
 from . import collisions
-from .places import Indexed, Window, cotangent_at, overwritten
+from .places import Indexed, Shape, Window, cotangent_at, overwritten
 
 
 def _discarded(like: Any) -> Masked:
@@ -148,12 +147,17 @@ class _Slope:
 
 
 def _combining(name: str, slopes: Callable[..., tuple[_Slope, _Slope]]) -> None:
-    """A scatter given by ``slopes(place, x, updates, result)``: those in the old element and in the update."""
+    """A scatter given by ``slopes(place, shape, old, updates, new)``: those in the old element and in the update."""
+
+    def evaluate(site: Site, x: Any, indices: Any, updates: Any) -> Any:
+        place = _place(site, indices)
+        old = place.read(x, site.avals[2])  # before the write, which can then be in place
+        y = site.bind(x, indices, updates)
+        return place, y, slopes(place, x.shape, old, updates, place.read(y, site.avals[2]))
 
     def reverse(site: Site) -> Callable[..., Any]:
         def rule(x: Any, indices: Any, updates: Any) -> Any:
-            place, y = _place(site, indices), site.bind(x, indices, updates)
-            in_old, in_update = slopes(place, x, updates, y, site.avals[2])
+            place, y, (in_old, in_update) = evaluate(site, x, indices, updates)
 
             def pullback(cotangent: Cotangent) -> list[Cotangent]:
                 part = cotangent_at(place, cotangent, site.avals[2])
@@ -165,9 +169,8 @@ def _combining(name: str, slopes: Callable[..., tuple[_Slope, _Slope]]) -> None:
 
     def forward(site: Site) -> Callable[..., Any]:
         def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-            (x, indices, updates), (dy, du) = primals, _dense_tangents(site, tangents)
-            place, y = _place(site, indices), site.bind(*primals)
-            in_old, in_update = slopes(place, x, updates, y, site.avals[2])
+            dy, du = _dense_tangents(site, tangents)
+            place, y, (in_old, in_update) = evaluate(site, *primals)
             if site.active[0]:
                 dy = place.write(dy, unmask(in_old.times(place.read(dy, site.avals[2])))[0])
             return y, place.add(dy, unmask(in_update.times(du))[0]) if site.active[2] else dy
@@ -177,17 +180,16 @@ def _combining(name: str, slopes: Callable[..., tuple[_Slope, _Slope]]) -> None:
     register(name, Rule(name, reverse, forward, masks=True), BUILT_IN)
 
 
-def _product_slopes(place: Indexed, x: Any, updates: Any, y: Any, like: _compat.Aval) -> tuple[_Slope, _Slope]:
-    others = collisions.product_of_others(place, x.shape, updates)
-    return _Slope(others * updates), _Slope(others * place.read(x, like))
+def _product_slopes(place: Indexed, shape: Shape, old: Any, updates: Any, new: Any) -> tuple[_Slope, _Slope]:
+    others = collisions.product_of_others(place, shape, updates)
+    return _Slope(others * updates), _Slope(others * old)
 
 
-def _extreme_slopes(place: Indexed, x: Any, updates: Any, y: Any, like: _compat.Aval) -> tuple[_Slope, _Slope]:
+def _extreme_slopes(place: Indexed, shape: Shape, old: Any, updates: Any, new: Any) -> tuple[_Slope, _Slope]:
     """Equal shares for all that tie. A NaN has no winner, and all that went into it gets NaN."""
-    result = place.read(y, like)
-    stays, wins, is_nan = place.read(x, like) == result, updates == result, result != result
-    count = collisions.totals(place, x.shape, wins.astype(jnp.int32)) + stays
-    share = jnp.where(is_nan, jnp.nan, 1 / count.astype(jnp.promote_types(x.dtype, jnp.float32)))
+    stays, wins, is_nan = old == new, updates == new, new != new
+    count = collisions.totals(place, shape, wins.astype(jnp.int32)) + stays
+    share = jnp.where(is_nan, jnp.nan, 1 / count.astype(jnp.promote_types(old.dtype, jnp.float32)))
     return _Slope(share, stays | is_nan), _Slope(share, wins | is_nan)
 
 

@@ -13,11 +13,14 @@ from typing import Any
 import jax
 from jax import lax
 
+from ....engine.cotangents import is_differentiable
 from ....engine.registry import built_in, has_user_rule
 from ....engine.site import Site
 from ....kernels.fusion import fence
 from ....program.ir import Atom, Op, Program, Var, dependents, free_variables, nbytes, prune, rename, splice
+from ....program.patterns import rewrite
 from ....program.stage import stage
+from ...indexing.narrowing import narrow_read
 from .body import invariant_ops, is_free
 from .checkpoints import describe_bytes
 from .loop import LOOPS, PASSES, Loop, loop_dependencies, strides
@@ -61,13 +64,14 @@ class _Parts:
         loop = Loop.of(op)
         if loop.length == 0 or has_user_rule(op, site.config):
             return None
-        body = _with_inner_loops_hoisted(loop.body, site)
+        body = _with_inner_loops_hoisted(_narrowed(loop.body, site), site)
         invariants = [*range(loop.const_count), *(i for i, stride in strides(body, loop).items() if not stride)]
         parts = _Parts._fixed(dataclasses.replace(loop, body=body), invariants)
         if budget and not loop.may_be_empty and loop.length > 1:
             with_products = parts._with_products()
             parts = with_products if 0 < with_products.stacked_bytes <= budget else parts
-        is_worthwhile = parts.stacked_bytes or any(var.aval.shape for op in parts.fixed for var in op.outputs)
+        # Scalar arithmetic is not worth a new trace, but the derivative of `pvary` is a sum across devices.
+        is_worthwhile = parts.stacked_bytes or any(op.name == "pvary" or op.outputs[0].aval.shape for op in parts.fixed)
         return parts if is_worthwhile else None
 
     @staticmethod
@@ -173,6 +177,17 @@ def _evaluate(
     needed = prune(ops, outputs, with_effects)
     inputs = free_variables(needed, outputs)
     return dict(zip(outputs, Program(inputs, needed, list(outputs)).run(*(given[var] for var in inputs))))
+
+
+def _narrowed(body: Program, site: Site) -> Program:
+    """``body`` reading elements directly. A view that moved out instead would be made at each step of an outer loop."""
+    if any(has_user_rule(op, site.config) for op in body.ops):
+        return body
+    if "narrowed" not in body.memo:
+        floats = {var for op in body.ops for var in op.outputs if is_differentiable(var.aval)}
+        found = rewrite(body, floats, lambda op, graph: narrow_read(op, graph) if op.name == "dynamic_slice" else None)
+        body.memo["narrowed"] = None if found is body else found
+    return body.memo["narrowed"] or body
 
 
 def _with_inner_loops_hoisted(body: Program, site: Site) -> Program:

@@ -171,8 +171,8 @@ def _as_while(site: Site, loop: Loop) -> Callable[..., Any]:
             return number + 1, carry, [lax.dynamic_update_index_in_dim(y, v, at, 0) for y, v in zip(ys, new)]
 
         ys = [zeros(_compat.stacked_aval(aval, length)) for aval in loop.split_outputs(loop.body.out_avals)[1]]
-        start = lax.optimization_barrier(step_number())  # or it would be recognised as a scan
-        _, carry, ys = lax.while_loop(lambda state: state[0] < length, step, (start, carry, ys))
+        # With `<` for its test, it would be recognised as a scan again.
+        _, carry, ys = lax.while_loop(lambda state: state[0] != length, step, (step_number(), carry, ys))
         return [*carry, *ys]
 
     site.note("too long for one level of checkpoints, so it runs as a while loop")
