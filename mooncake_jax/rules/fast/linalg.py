@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from ..._compat import Aval
@@ -12,7 +13,7 @@ from ...engine.registry import built_in, pattern
 from ...engine.site import Site
 from ...kernels.linalg import cholesky_pullback
 from ...kernels.matrices import below_diagonal
-from ...program.ir import Op
+from ...program.ir import Atom, Op
 from ...program.patterns import Graph, Rewrite, fused
 from ..linalg.define import restrict, used_matrices
 
@@ -35,7 +36,7 @@ def _symmetrised_cholesky(a: Any) -> Any:
 def cholesky_of_mean_with_transpose(op: Op, graph: Graph) -> Rewrite | None:
     """The gradient is symmetric as it comes, so the pullback of ``(a + aᵀ) / 2``, a slow transposition, can go."""
     aval = op.outputs[0].aval
-    factor = graph.producer(op.inputs[-1], "cholesky")  # JAX always selects the lower triangle of this next
+    factor = graph.producer(op.inputs[-1], "cholesky")
     halved = graph.producer(factor.inputs[0], "div") if factor and _is_worth_blocking(aval) else None
     added = halved and graph.producer(halved.inputs[0], "add")
     flipped = added and graph.producer(added.inputs[1], "transpose")
@@ -43,9 +44,23 @@ def cholesky_of_mean_with_transpose(op: Op, graph: Graph) -> Rewrite | None:
         return None
     is_mirrored = tuple(flipped.params["permutation"]) == (*range(aval.ndim - 2), aval.ndim - 1, aval.ndim - 2)
     divisor = graph.constant(halved.inputs[1])
-    if not is_mirrored or divisor is None or (divisor != 2).any():
+    if not is_mirrored or divisor is None or (divisor != 2).any() or not _keeps_lower_triangle(op, graph):
         return None
     return Rewrite(flipped.inputs, _symmetrised_cholesky)
+
+
+def _keeps_lower_triangle(select: Op, graph: Graph) -> bool:
+    def before_batching(atom: Atom) -> np.ndarray | None:
+        while (spread := graph.producer(atom, "broadcast_in_dim")) is not None:
+            added = atom.aval.ndim - spread.inputs[0].aval.ndim
+            if tuple(spread.params["broadcast_dimensions"]) != tuple(range(added, atom.aval.ndim)):
+                break
+            atom = spread.inputs[0]
+        return graph.constant(atom)
+
+    which, other = map(before_batching, select.inputs[:2])
+    triangle = np.tri(select.outputs[0].aval.shape[-1], dtype=bool)
+    return which is not None and other is not None and bool((which == triangle).all()) and not other.any()
 
 
 @built_in("reverse", "cholesky", "symmetrised_cholesky", fast=True, masks=True)

@@ -17,10 +17,12 @@ from ...engine import contract
 from ...engine.activity import bits
 from ...engine.context import Context
 from ...engine.cotangents import Cotangent, dense, form_of, keep_live, masked, unmask, zero_tangent
-from ...engine.registry import built_in
+from ...engine.registry import built_in, pattern
 from ...engine.site import Site
 from ...errors import RuleError
+from ...kernels.matrices import hermitian_from
 from ...program.ir import Atom, Op, Program
+from ...program.patterns import Graph, Rewrite
 from ...program.read import program_of
 from .axes import Labels, forwards
 
@@ -90,12 +92,53 @@ def linear_solve_reverse(site: Site) -> Callable[..., Any]:
     return rule
 
 
+def _is_positive_solve(op: Op) -> bool:
+    """Whether ``op`` comes from ``jax.scipy.linalg.solve(..., assume_a="pos")``."""
+    origin = _compat.defined_in_jax(_compat.open_jaxpr(op.params["jaxprs"].solve).debug_info)
+    return (origin or "").startswith("scipy/linalg.py:")
+
+
+@pattern("custom_linear_solve", fast=False)
+def positive_solve(op: Op, graph: Graph) -> Rewrite | None:
+    """Its solver reads one triangle and its ``matvec`` both, so give that the matrix which the solver sees."""
+    if not _is_positive_solve(op):
+        return None
+    matvec, vecmat, solver, *_ = _groups(op, op.inputs)
+    if not len(matvec) == len(vecmat) == len(solver) == 1:
+        return None
+    select = graph.producer(_behind(solver[0], graph)[0], "select_n")
+    cholesky = select and graph.producer(select.inputs[-1], "cholesky")
+    if cholesky is None:
+        return None
+    a, read = _behind(cholesky.inputs[0], graph)
+    views = [_behind(atom, graph) for atom in (*matvec, *vecmat)]
+    if any(source is not a for source, _ in views):
+        return None
+
+    def as_seen(x: Any, axes: Sequence[int]) -> Any:
+        places = [axes.index(axis) for axis in read[-2:]]
+        return jnp.moveaxis(hermitian_from(jnp.moveaxis(x, places, (-2, -1))), (-2, -1), places)
+
+    def solve(*args: Any) -> Any:
+        matrices = [as_seen(x, axes) for x, (_, axes) in zip(args, views)]
+        return op.eqn.primitive.bind(*matrices, *args[2:], **op.params)
+
+    return Rewrite(op.inputs, solve)
+
+
+def _behind(atom: Atom, graph: Graph) -> tuple[Atom, list[int]]:
+    """The array that ``atom`` is a transposed or conjugated view of, and which of its axes each axis is."""
+    axes = list(range(atom.aval.ndim))
+    while (step := graph.producer(atom, "transpose", "conj", "stop_gradient")) is not None:
+        atom = step.inputs[0]
+        axes = [step.params["permutation"][axis] for axis in axes] if step.name == "transpose" else axes
+    return atom, axes
+
+
 def _solve_transposed(site: Site, args: Sequence[Any], rhs: Sequence[Any]) -> Sequence[Any]:
     matvec, vecmat, solve, transpose_solve, _ = _groups(site.op, args)
     jaxprs = site.params["jaxprs"]
-    origin = _compat.defined_in_jax(_compat.open_jaxpr(jaxprs.solve).debug_info) or ""
-    if origin.startswith("scipy/linalg.py:") and jnp.iscomplexobj(rhs[0]):
-        # `solve(assume_a="pos")` declares its matrix symmetric, but it is Hermitian.
+    if _is_positive_solve(site.op) and jnp.iscomplexobj(rhs[0]):  # it is declared symmetric, but is Hermitian
         return [jnp.conj(site.bind(*_compat.match_varying_axes(*args[:-1], jnp.conj(rhs[0])))[0])]
     operands = _compat.match_varying_axes(*vecmat, *matvec, *transpose_solve, *solve, *rhs)
     params = {"const_lengths": site.params["const_lengths"].transpose(), "jaxprs": jaxprs.transpose()}

@@ -96,7 +96,7 @@ def _as_vector(array: Any, weight: Weight, ndim: int) -> Any:
     """A weight with the axes of the values, and size 1 along those where it does not vary."""
     labels = [label for label in weight.labels if label is not None]
     array = array[tuple(0 if label is None else slice(None) for label in weight.labels)]
-    places = [ndim - 1 if label == SPECTRAL else label for label in labels]
+    places: list[Any] = [ndim - 1 if label == SPECTRAL else label for label in labels]
     return jnp.expand_dims(array.transpose(np.argsort(places)), [axis for axis in range(ndim) if axis not in places])
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from ...kernels.matrices import on_diagonal
 from ...program.ir import Atom, Op, Program, Var
 from ...program.patterns import Graph
+from ...program.stage import stage
 from .axes import REARRANGING, Labels, backwards, forwards, is_elementwise, labelled
 
 # Batch axes are labelled by their positions in the factorisation.
@@ -124,6 +125,7 @@ def _batch_labels(a: Atom) -> Labels:
 
 def _chain(atom: Atom, graph: Graph, found: dict[Atom, Chain | None], depth: int) -> Chain | None:
     op = graph.producer(atom)
+    op = op and (_as_one_product(op, graph) or op)
     if op is None or depth == 0 or atom not in graph.active:
         return None
     if atom not in found:
@@ -133,6 +135,21 @@ def _chain(atom: Atom, graph: Graph, found: dict[Atom, Chain | None], depth: int
             earlier = ((i, _chain(op.inputs[i], graph, found, depth - 1)) for i in _linear_positions(op))
             found[atom] = next(filter(None, (chain and _extended(chain, op, i, graph) for i, chain in earlier)), None)
     return found[atom]
+
+
+def _as_one_product(op: Op, graph: Graph) -> Op | None:
+    """Later versions of JAX scale a complex array by a real one part by part. This is the op that amounts to."""
+    real, imag = (graph.producer(x, "mul", "div") for x in op.inputs) if op.name == "complex" else (None, None)
+    if real is None or imag is None or real.name != imag.name:
+        return None
+    for position in (0, 1) if real.name == "mul" else (0,):
+        first, second = graph.producer(real.inputs[position], "real"), graph.producer(imag.inputs[position], "imag")
+        scale = real.inputs[1 - position]
+        if first and second and first.inputs[0] is second.inputs[0] and scale is imag.inputs[1 - position]:
+            apply = jnp.multiply if real.name == "mul" else jnp.divide
+            body, _ = stage(apply, first.inputs[0].aval, scale.aval)
+            return Op(real.name, [first.inputs[0], scale], op.outputs, {}, op.source, op.eqn, body)
+    return None
 
 
 def _start(op: Op, atom: Atom) -> Chain | None:

@@ -17,6 +17,7 @@ TIED = with_spectrum([2, 2, 5])
 OF_EIGH = {
     "scaled columns": (lambda w, v: (v * jnp.log(w)) @ v.T, 2 * np.eye(3)),
     "complex": (lambda w, v: v.conj() @ (jnp.exp(1j * w)[:, None] * v.T), with_spectrum([2, 2, 5], UNITARY)),
+    "real of complex": (lambda w, v: (v / w) @ (jnp.log(w) * v).conj().T, with_spectrum([2, 2, 5], UNITARY)),
     "complex of real": (lambda w, v, t: (v * jnp.exp(1j * t * w)) @ v.T, TIED, 0.3),
     "diag": (lambda w, v: v @ jnp.diag(jax.nn.softplus(w) / w.sum()) @ v.T, TIED),
     "einsum": (lambda w, v: jnp.einsum("bij,bj,bkj->bik", v, jnp.sqrt(w), v), np.stack([TIED, np.eye(3)])),

@@ -27,11 +27,11 @@ def test_an_iterative_solver_on_a_tangent_uses_its_transpose_solve():
     assert_same(gradient(lambda b: solve(b).sum(), normal(3)), np.linalg.solve(POSITIVE, np.ones(3)))
 
 
-def test_a_hermitian_solve_is_not_symmetric():
-    def solve(a, b):
-        return jsl.solve(a @ a.conj().T + np.eye(3), b, assume_a="pos")
-
-    assert_matches_differences(solve, complex_normal(3, 3), complex_normal(3, 2))
+@pytest.mark.parametrize("lower", [False, True])
+def test_a_positive_solve_reads_one_triangle_of_a_hermitian_matrix(lower):
+    solve = jax.vmap(lambda a, b: jsl.solve(a, b, assume_a="pos", lower=lower), (1, None))
+    a = complex_normal(3, 2, 3) + 9 * np.eye(3)[:, None]
+    assert_matches_differences(solve, a, complex_normal(3, 2))
 
 
 def test_without_a_transpose_solve_only_forward_mode_works():
