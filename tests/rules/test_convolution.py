@@ -75,6 +75,16 @@ def test_sizes_at_which_each_formulation_is_chosen(geometry, formulation):
     check_against_textbook(random_convolution(rng, geometry), random_arrays(rng, geometry, np.float32), 1e-4)
 
 
+def test_negative_padding_with_many_channels():
+    """XLA's routine in jaxlib 0.10 gets it wrong. Padding wider than the window is negative in the gradient."""
+    geometry = Geometry(1, (Axis(4, 3, low=4),), 1, 20, 20)
+    arrays = random_arrays(np.random.default_rng(0), geometry, np.float32)
+    check_against_textbook(Convolution.channels_last(geometry), arrays, 1e-5)
+    cropping = Geometry(1, (Axis(4, 3, low=-1, high=1),), 1, 20, 20)
+    arrays = random_arrays(np.random.default_rng(0), cropping, np.float32)
+    check_against_textbook(Convolution.channels_last(cropping), arrays, 1e-5)
+
+
 @pytest.mark.parametrize(("dtype", "rounding"), [(jnp.bfloat16, 2**-8), (jnp.float16, 2**-11)])
 def test_half_precision_is_rounded_once(dtype, rounding):
     geometry = Geometry(2, (Axis(300, 3, 1, 1, 1),), 8, 1, 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -102,9 +102,17 @@ class Convolution:
         return self._slide(x, dy, map(correlation_axis, self.geometry.axes), layout, not self.batch_groups, options)
 
     def _slide(
-        self, x: Array, w: Array, axes: Any, layout: lax.ConvDimensionNumbers, batch_groups: bool, options: Any
+        self,
+        x: Array,
+        w: Array,
+        axes: Iterable[Axis],
+        layout: lax.ConvDimensionNumbers,
+        batch_groups: bool,
+        options: Any,
     ) -> Array:
-        axes, groups = tuple(axes), self.geometry.groups
+        axes, groups = list(axes), self.geometry.groups
+        for index, place in enumerate(layout.lhs_spec[2:]):
+            x, axes[index] = _cropped(x, place, axes[index])
         return lax.conv_general_dilated(
             x,
             w,
@@ -124,6 +132,20 @@ def correlation_axis(axis: Axis) -> Axis:
     """The axis on which the output serves as the window, so that there is one result per tap."""
     high = axis.reach - axis.spread - axis.low
     return Axis(axis.size, axis.length, axis.dilation, axis.low, high, axis.stride, axis.input_dilation)
+
+
+def _cropped(x: Array, place: int, axis: Axis) -> tuple[Array, Axis]:
+    """Apply negative padding as a slice. Given it as padding, jaxlib 0.10 can read outside the array on a CPU."""
+    if axis.input_dilation > 1 or min(axis.low, axis.high) >= 0:
+        return x, axis
+    start = min(max(-axis.low, 0), axis.size)
+    stop = max(axis.size + min(axis.high, 0), start)
+    low, high = axis.low + start, axis.high + axis.size - stop
+    if start == stop:  # only padding is left
+        low, high = low + high, 0
+    return lax.slice_in_dim(x, start, stop, axis=place), dataclasses.replace(
+        axis, size=stop - start, low=low, high=high
+    )
 
 
 def _move_groups(array: Array, groups: int, source: int, target: int) -> Array:
