@@ -108,7 +108,7 @@ def choice(where: str, name: str, value: Any, allowed: Collection[str]) -> str:
 
 def known(value: Any) -> np.ndarray | None:
     """The value as a NumPy array, or ``None`` if it is traced and so cannot be checked."""
-    return None if isinstance(value, jax.core.Tracer) else np.asarray(value)
+    return None if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)) else np.asarray(value)
 
 
 def require(where: str, condition: Any, message: str) -> None:
@@ -168,6 +168,11 @@ def integers(where: str, name: str, value: ArrayLike) -> Array:
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{where}: {name} must hold integers, but has dtype {array.dtype}.")
     return array
+
+
+def zeros_along(array: Array, count: int, dtype: Any) -> Array:
+    """Zeros with the first ``count`` axes of ``array`` and their sharding, and size 1 along its others."""
+    return jnp.zeros_like(array.sum(range(count, array.ndim), keepdims=True), dtype)
 
 
 def widened(array: Array) -> Array:

@@ -17,12 +17,12 @@ from . import _checks
 Operation = Callable[..., Array]
 
 
-def elementwise(*partials: Operation | None) -> Callable[[Operation], Operation]:
+def _elementwise(*partials: Operation) -> Callable[[Operation], Operation]:
     """Make a primitive of a formula in arrays that broadcast together. Its result has the dtype of the first.
 
-    ``partial(t, *xs)`` is ``t`` times the slope in one argument, and ``None`` stands for a mask's. Formula and
-    partials see at least float32. The pullback is the transpose of this forward rule, so it keeps only what
-    multiplies ``t``, and knows that ``unless`` discards elements.
+    ``partial(t, *xs)`` is ``t`` times the slope in one argument. Formula and partials see at least float32.
+    The pullback is the transpose of this forward rule, so it keeps only what multiplies ``t``, and knows that
+    ``unless`` discards elements.
     """
 
     def decorate(formula: Operation) -> Operation:
@@ -36,7 +36,7 @@ def elementwise(*partials: Operation | None) -> Callable[[Operation], Operation]
             def rule(xs: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
                 y, wide = operation(*xs), [_checks.widened(x) for x in xs]
                 each = zip(partials, tangents, sig.active)
-                terms = [partial(_checks.widened(t), *wide) for partial, t, active in each if partial and active]
+                terms = [partial(_checks.widened(t), *wide) for partial, t, active in each if active]
                 return y, jnp.broadcast_to(functools.reduce(operator.add, terms), y.shape).astype(y.dtype)
 
             return rule
@@ -47,10 +47,10 @@ def elementwise(*partials: Operation | None) -> Callable[[Operation], Operation]
 
 
 def activation(*partials: Operation) -> Callable[[Operation], Operation]:
-    """``elementwise`` for users: arguments may be numbers, keywords or defaults, and are checked and promoted."""
+    """``_elementwise`` for users: arguments may be numbers, keywords or defaults, and are checked and promoted."""
 
     def decorate(formula: Operation) -> Operation:
-        signature, operation = inspect.signature(formula), elementwise(*partials)(formula)
+        signature, operation = inspect.signature(formula), _elementwise(*partials)(formula)
 
         @functools.wraps(formula)
         def checked(*args: Any, **kwargs: Any) -> Array:

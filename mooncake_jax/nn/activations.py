@@ -1,10 +1,11 @@
 """Activation functions. Values and slopes keep their relative accuracy in the tails, and their limits at infinity.
 
 Every one takes real arrays and keeps NaN. Parameters broadcast against ``x`` and are differentiable. The slope at a
-kink is PyTorch's. Slopes are written in ``x``, as those written in the result, such as ``1 - y**2``, cancel.
+kink is PyTorch's. A slope that vanishes in a tail is written in ``x``, as a form such as ``1 - y**2`` would cancel.
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -61,12 +62,6 @@ def _gated(x: Array, gate: Array) -> Array:
     return jnp.maximum(x, -_SATURATED) * gate
 
 
-def _odds(x: Array) -> tuple[Array, Array]:
-    """``a`` and ``b`` in [0, 1] with ``a / b = exp(x)``, so that nothing made from them overflows."""
-    decay = jnp.exp(-jnp.abs(x))
-    return jnp.where(x < 0, decay, 1), jnp.where(x < 0, 1, decay)
-
-
 def _sigmoid_slope(x: Array) -> Array:
     decay = jnp.exp(-jnp.abs(x))
     return decay / jnp.square(1 + decay)
@@ -115,19 +110,19 @@ def softsign(x: Array) -> Array:
 @activation(lambda t, x: t * jnp.tanh(x))
 def logcosh(x: Array) -> Array:
     """``log(cosh(x))``."""
-    # cosh(x) - 1 in a form that does not cancel near 0. From 20 on, the function is a straight line in float64.
-    curved = jnp.minimum(jnp.abs(x), 20)
-    grown = jnp.expm1(curved)
-    return jnp.log1p(grown * grown / (2 * grown + 2)) + (jnp.abs(x) - curved)
+    # It is both -log(1 - y**2) / 2, which cancels far from 0, and |x| - log(1 + |y|), which cancels near it.
+    y, near = jnp.abs(jnp.tanh(x)), jnp.abs(x) < 1
+    log = jnp.log1p(jnp.where(near, -y * y, y))
+    return jnp.where(near, -0.5 * log, jnp.abs(x) - log)
 
 
-@activation(lambda t, x: t * (jnp.tanh(x) + 4 * _held(x) * _sigmoid_slope(2 * x)))
+@activation(lambda t, x: t * (jnp.tanh(x) + jnp.clip(x, -20, 20) * (1 - jnp.square(jnp.tanh(x)))))
 def lisht(x: Array) -> Array:
     """``x * tanh(x)``."""
     return x * jnp.tanh(x)
 
 
-# The Taylor series of (x - tanh(x)) / x**3, in powers of x**2. It is exact to rounding for |x| < 0.2.
+# The Taylor series of (x - tanh(x)) / x**3, in powers of x**2. For |x| < 0.2 it takes a term per byte of float.
 _TANHSHRINK_SERIES = (
     *(1 / 3, -2 / 15, 17 / 315, -62 / 2835, 1382 / 155925),
     *(-21844 / 6081075, 929569 / 638512875, -6404582 / 10854718875),
@@ -138,7 +133,7 @@ _TANHSHRINK_SERIES = (
 def tanhshrink(x: Array) -> Array:
     """``x - tanh(x)``."""
     series = jnp.zeros_like(x)
-    for coefficient in reversed(_TANHSHRINK_SERIES):
+    for coefficient in reversed(_TANHSHRINK_SERIES[: x.dtype.itemsize]):
         series = series * (x * x) + coefficient
     return jnp.where(jnp.abs(x) < 0.2, x * x * x * series, x - jnp.tanh(x))
 
@@ -174,7 +169,7 @@ def hardsigmoid(x: Array) -> Array:
     return _ramp(x)
 
 
-@activation(lambda t, x, a: t * jnp.where(x > 0, 1, a), lambda t, x, a: t * unless(x > 0, x))
+@activation(lambda t, x, a: jnp.where(x > 0, t, t * a), lambda t, x, a: t * unless(x > 0, x))
 def leakyrelu(x: Array, a: ArrayLike = 0.01) -> Array:
     """``x`` above 0, else ``a * x``. The slope at 0 is ``a``."""
     return jnp.where(x > 0, x, a * x)
@@ -186,7 +181,7 @@ def rrelu(key: Array, x: ArrayLike, lo: ArrayLike = 1 / 8, hi: ArrayLike = 1 / 3
     x = _checks.real(where, "x", x)
     _checks.broadcasts_to(where, "lo", lo, x.shape)
     _checks.broadcasts_to(where, "hi", hi, x.shape)
-    width = hi - lo  # type: ignore[operator]
+    width: Any = hi - lo  # type: ignore[operator]
     _checks.require(where, width >= 0, f"lo must not exceed hi, but got {lo} and {hi}")
     draw = jax.random.uniform(_checks.key(where, key), x.shape, jnp.float32)
     return leakyrelu(x, (lo + width * draw.astype(_checks.widened(x).dtype)).astype(x.dtype))
@@ -260,9 +255,9 @@ def celu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
 
 
 def _swish_slope(z: Array, x_dz: Array) -> Array:
-    """The slope of ``x * sigmoid(z)``, from ``x`` times the slope of ``z``."""
-    a, b = _odds(z)
-    return a * (a + b + x_dz * b) / jnp.square(a + b)
+    """The slope of ``x * sigmoid(z)``, from ``x`` times the slope of ``z``. Where ``1 - gate`` cancels, 1 swamps it."""
+    gate = lax.logistic(z)
+    return gate * (1 + x_dz * (1 - gate))
 
 
 @activation(lambda t, x: t * _swish_slope(x, _held(x)))
@@ -271,7 +266,7 @@ def swish(x: Array) -> Array:
     return _gated(x, lax.logistic(x))
 
 
-@activation(lambda t, x: unless(x <= -3, t * jnp.where(jnp.abs(x) >= 3, 1, x / 3 + 0.5)))
+@activation(lambda t, x: t * unless(x <= -3, jnp.where(x >= 3, 1, x / 3 + 0.5)))
 def hardswish(x: Array) -> Array:
     """``x * hardsigmoid(x)``, with slope 0 at -3 and 1 at 3."""
     return _gated(x, _ramp(x))
@@ -288,7 +283,7 @@ def _gelu_logit(x: Array, cubic: float = _GELU_CUBIC) -> Array:
 @activation(lambda t, x: t * _swish_slope(_gelu_logit(_held(x)), _gelu_logit(_held(x), 3 * _GELU_CUBIC)))
 def gelu(x: Array) -> Array:
     """``x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2``. ``gelu_tanh`` and ``gelu_sigmoid`` are the same."""
-    return _gated(x, lax.logistic(_gelu_logit(x)))
+    return _gated(x, lax.logistic(_gelu_logit(_held(x))))
 
 
 gelu_tanh = gelu_sigmoid = gelu
@@ -299,18 +294,20 @@ def _normal_cdf(x: Array) -> Array:
 
 
 def _gelu_erf_slope(x: Array) -> Array:
-    return _normal_cdf(x) + x * jnp.exp(-0.5 * x * x) * (2 * math.pi) ** -0.5
+    z = -math.sqrt(0.5) * x  # spelt so that XLA finds this exponential in its own erfc
+    return _normal_cdf(x) - z * jnp.exp(-(z * z)) * math.pi**-0.5
 
 
 @activation(lambda t, x: t * _gelu_erf_slope(_held(x)))
 def gelu_erf(x: Array) -> Array:
     """``x`` times the standard normal distribution function: the function that ``gelu`` approximates."""
-    return _gated(x, _normal_cdf(x))
+    return _gated(x, _normal_cdf(_held(x)))
 
 
 def _mish_gate(x: Array) -> tuple[Array, Array]:
     """``tanh(softplus(x))`` and its slope, which are rational in ``exp(x)``."""
-    a, b = _odds(x)
+    decay = jnp.exp(-jnp.abs(x))
+    a, b = jnp.where(x < 0, decay, 1), jnp.where(x < 0, 1, decay)  # exp(x) is a / b, and neither can overflow
     above = a * (a + 2 * b)
     below = above + 2 * b * b
     return above / below, 4 * a * (a + b) * b * b / jnp.square(below)

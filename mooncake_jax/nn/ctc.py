@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -39,7 +40,7 @@ def ctc_loss(
     or length raises, or gives NaN if it is traced. The pullback keeps one array of the size of ``logits``.
     """
     where = _checks.describe("ctc_loss", logits=logits, labels=labels)
-    logits, sequences = _checks.real(where, "logits", logits), _checks.integers(where, "labels", labels)
+    logits, sequences = _checks.real(where, "logits", logits), _integers(where, "labels", labels)
     if logits.ndim < 2 or sequences.ndim != logits.ndim - 1 or sequences.shape[:-1] != logits.shape[:-2]:
         raise ValueError(f"{where}: logits must be (*batch, frames, classes) and labels must be (*batch, length).")
     *batch, frames, classes = logits.shape
@@ -47,28 +48,30 @@ def ctc_loss(
         raise ValueError(f"{where}: blank={blank} is not one of the {classes} classes.")
     blank %= classes
 
-    with jax.ensure_compile_time_eval():  # so that what is known can be checked, even under jit
-        logit_lengths, frames_fit = _lengths(where, "logit_lengths", logit_lengths, batch, frames)
-        label_lengths, labels_fit = _lengths(where, "label_lengths", label_lengths, batch, sequences.shape[-1])
-        labels = jnp.asarray(labels, jnp.int32)
-        used = jnp.arange(labels.shape[-1]) < label_lengths[..., None]
-        is_label = (labels >= 0) & (labels < classes) & (labels != blank)
-        _checks.require(where, is_label | ~used, f"labels must lie in [0, {classes}) and not be the blank, {blank}")
-        valid = frames_fit & labels_fit & (is_label | ~used).all(-1)
-        labels = jnp.where(used & is_label, labels, blank)
+    frame_counts, frames_fit = _lengths(where, "logit_lengths", logit_lengths, batch, frames)
+    label_counts, labels_fit = _lengths(where, "label_lengths", label_lengths, batch, sequences.shape[-1])
+    unused = label_counts[..., None] <= np.arange(sequences.shape[-1])
+    is_label = (sequences >= 0) & (sequences < classes) & (sequences != blank)
+    _checks.require(where, is_label | unused, f"labels must lie in [0, {classes}) and not be the blank, {blank}")
+    valid = frames_fit & labels_fit & (is_label | unused).all(-1)
 
-    def flat(array: Array) -> Array:
-        return array.reshape(valid.size, *array.shape[len(batch) :])
-
-    loss = _ctc_loss(*map(flat, (logits, labels, logit_lengths, label_lengths)), blank=blank)
+    zeros = _checks.zeros_along(logits, len(batch), jnp.int32)[..., 0, 0]
+    sequences = jnp.where(is_label & ~unused, sequences, blank) + zeros[..., None]
+    arrays = logits, sequences, frame_counts + zeros, label_counts + zeros
+    loss = _ctc_loss(*(array.reshape(zeros.size, *array.shape[len(batch) :]) for array in arrays), blank=blank)
     return loss.reshape(batch) * jnp.where(valid, 1, jnp.nan).astype(loss.dtype)
 
 
-def _lengths(where: str, name: str, given: Any, batch: Sequence[int], limit: int) -> tuple[Array, Array]:
+def _integers(where: str, name: str, value: Any) -> Any:
+    """As int32, and in NumPy unless traced, so that what is known can be checked even under ``jit``."""
+    array, known = _checks.integers(where, name, value), _checks.known(value)
+    return (array if known is None else known).astype(np.int32)
+
+
+def _lengths(where: str, name: str, given: Any, batch: Sequence[int], limit: int) -> tuple[Any, Any]:
     """The lengths, and whether each is in range."""
-    lengths = _checks.integers(where, name, limit if given is None else given)
+    lengths = _integers(where, name, limit if given is None else given)
     _checks.broadcasts_to(where, name, lengths, batch)
-    lengths = jnp.broadcast_to(lengths.astype(jnp.int32), batch)
     fit = (lengths >= 0) & (lengths <= limit)
     _checks.require(where, fit, f"{name} must lie in [0, {limit}]")
     return lengths, fit
@@ -96,27 +99,32 @@ def _shift(states: Array, by: int, fill: float = _NEVER) -> Array:
     return lax.pad(states, jnp.asarray(fill, states.dtype), [(0, 0, 0), (by, -by, 0)])
 
 
-def _sweep(lattice: _Lattice, direction: int) -> tuple[Array, Array]:
+def _sweep(lattice: _Lattice, forwards: bool) -> tuple[Array, Array]:
     """The log-probability of arriving in each state: after the last frame, and at each frame before it emits.
 
-    With a ``direction`` of -1, alignments run from the end of both the frames and the states.
+    Backwards, alignments run from the end of both the frames and the states.
     """
-    skips = lattice.skips if direction > 0 else _shift(lattice.skips, -2)
-    states = jnp.arange(skips.shape[1])
-    from_start = states if direction > 0 else lattice.last - states
-    start = jnp.where(
-        (from_start == 0) | (from_start == 1), jnp.zeros_like(lattice.emissions, shape=skips.shape), _NEVER
-    )
+    skips = lattice.skips if forwards else _shift(lattice.skips, -2)
+    count = skips.shape[1]
 
-    def step(arriving: Array, frame: tuple[Array, Array]) -> tuple[Array, Array]:
-        emission, running = frame
-        stay = arriving + emission
-        move, skip = _shift(stay, direction), _shift(stay, 2 * direction) + skips
-        top = lax.stop_gradient(jnp.maximum(jnp.maximum(stay, move), skip))
-        total = top + jnp.log(jnp.exp(stay - top) + jnp.exp(move - top) + jnp.exp(skip - top))
-        return jnp.where(running, total, arriving), arriving
+    def with_margins(states: Array) -> Array:
+        """Padding once lets a step read its neighbours by slices. Reading through a pad does not vectorise."""
+        return lax.pad(states, jnp.asarray(_NEVER, states.dtype), [(0, 0, 0), (2, 2, 0)])
 
-    return lax.scan(step, start, (lattice.emissions, lattice.running), reverse=direction < 0)
+    def arrive(previous: Array) -> Array:
+        stay, move, skip = (previous[:, start : start + count] for start in ((2, 1, 0) if forwards else (2, 3, 4)))
+        top = lax.stop_gradient(jnp.maximum(jnp.maximum(stay, move), skip + skips))
+        return top + jnp.log(jnp.exp(stay - top) + jnp.exp(move - top) + jnp.exp(skip + skips - top))
+
+    def step(previous: Array, frame: tuple[Array, Array]) -> tuple[Array, Array]:
+        (emission, running), arriving = frame, arrive(previous)
+        return jnp.where(running, with_margins(arriving + emission), previous), arriving
+
+    # Before its first frame, an alignment is as if in the outermost blank.
+    certain = jnp.zeros_like(lattice.emissions.sum(0))
+    start = with_margins(jnp.where(jnp.arange(count) == (0 if forwards else lattice.last), certain, _NEVER))
+    end, arrivals = lax.scan(step, start, (lattice.emissions, lattice.running), reverse=not forwards)
+    return arrive(end), arrivals
 
 
 def _loss(lattice: _Lattice, final: Array) -> Array:
@@ -128,7 +136,7 @@ def _loss(lattice: _Lattice, final: Array) -> Array:
 @built_in_primitive(batch_args=range(4))
 def _ctc_loss(logits: Array, labels: Array, logit_lengths: Array, label_lengths: Array, *, blank: int) -> Array:
     lattice = _lattice(logits, labels, logit_lengths, label_lengths, blank)
-    return _loss(lattice, _sweep(lattice, 1)[0]).astype(logits.dtype)
+    return _loss(lattice, _sweep(lattice, forwards=True)[0]).astype(logits.dtype)
 
 
 @frule(_ctc_loss, rules=BUILT_IN)
@@ -136,13 +144,13 @@ def _forward_backward(primals: Sequence[Array], tangents: Sequence[Array], *, bl
     """The gradient at a frame is the softmax, less the share of the alignments that emit each class there."""
     logits, labels, logit_lengths, label_lengths = primals
     lattice = _lattice(logits, labels, logit_lengths, label_lengths, blank)
-    (final, from_start), (_, from_end) = _sweep(lattice, 1), _sweep(lattice, -1)
+    (final, from_start), (_, from_end) = _sweep(lattice, forwards=True), _sweep(lattice, forwards=False)
     loss = _loss(lattice, final)
 
     shares = jax.nn.softmax(from_start + lattice.emissions + from_end).swapaxes(0, 1)
     gradient = jnp.exp(lattice.log_probabilities).at[..., blank].subtract(shares[..., ::2].sum(-1))
     gradient = jax.vmap(lambda g, classes, share: g.at[:, classes].subtract(share))(gradient, labels, shares[..., 1::2])
 
-    counts = lattice.running.swapaxes(0, 1) & ~jnp.isinf(loss)[:, None, None]
-    terms = jnp.where(counts, _checks.widened(tangents[0]), 0) * jnp.where(counts, gradient, 0)
-    return loss.astype(logits.dtype), terms.sum((1, 2)).astype(logits.dtype)
+    counts = lattice.running[..., 0].T & ~jnp.isinf(loss)[:, None]
+    by_frame = (_checks.widened(tangents[0]) * jnp.where(counts[..., None], gradient, 0)).sum(-1)
+    return loss.astype(logits.dtype), jnp.where(counts, by_frame, 0).sum(-1).astype(logits.dtype)

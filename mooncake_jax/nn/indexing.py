@@ -9,7 +9,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -97,7 +96,7 @@ def _checked(where: str, indices: Sequence[Any], sizes: Sequence[int]) -> list[A
     for known, size in zip(map(_checks.known, indices), sizes):
         if known is not None and known.size and not 0 <= known.min() <= known.max() < size:
             raise IndexError(f"{where}: idx must lie in [0, {size}), but runs from {known.min()} to {known.max()}.")
-    signed = [array.astype(jnp.int64 if array.dtype.itemsize == 8 else jnp.int32) for array in arrays]
+    signed = [array.astype(int if array.dtype.itemsize == 8 else jnp.int32) for array in arrays]
     return [jnp.broadcast_to(array, shape) for array in signed]
 
 
@@ -133,7 +132,12 @@ def _reduce(op: str, rows: Array, slots: Array, start: Array | None, size: int) 
 
 
 def _sum(rows: Array, slots: Array, size: int) -> Array:
-    return jax.ops.segment_sum(rows, slots, size, mode="drop")
+    return _filled(rows, size, 0).at[slots].add(rows, mode="drop")
+
+
+def _filled(rows: Array, size: int, value: Any) -> Array:
+    """``size`` rows of ``value``, sharded as ``rows`` are along their other axes."""
+    return lax.broadcast(jnp.full_like(rows.sum(0, dtype=rows.dtype), value), (size,))
 
 
 def _along(vector: Array, rows: Array) -> Array:
@@ -142,9 +146,17 @@ def _along(vector: Array, rows: Array) -> Array:
 
 @built_in_primitive()
 def _scatter_extreme(rows: Array, slots: Array, start: Array | None, *, op: str, size: int) -> Array:
-    reduce, combine = (jax.ops.segment_max, jnp.maximum) if op == "max" else (jax.ops.segment_min, jnp.minimum)
-    extreme = reduce(rows, slots, size, mode="drop")
-    return extreme if start is None else combine(start, extreme)
+    base = _filled(rows, size, _identity(op, rows.dtype))
+    extreme = getattr(base.at[slots], op)(rows, mode="drop")
+    return extreme if start is None else (jnp.maximum if op == "max" else jnp.minimum)(start, extreme)
+
+
+def _identity(op: str, dtype: Any) -> Any:
+    if jnp.issubdtype(dtype, jnp.integer):
+        return jnp.iinfo(dtype).min if op == "max" else jnp.iinfo(dtype).max
+    if jnp.issubdtype(dtype, jnp.floating):
+        return -jnp.inf if op == "max" else jnp.inf
+    return op == "min"
 
 
 @frule(_scatter_extreme, rules=BUILT_IN)
@@ -163,4 +175,4 @@ def _share_among_ties(primals: Sequence[Any], tangents: Sequence[Any], *, op: st
 @built_in_primitive()
 def _scatter_product(rows: Array, slots: Array, *, size: int) -> Array:
     """JAX cannot differentiate a product over repeated indices. As a primitive, it brings our rule with it."""
-    return jax.ops.segment_prod(rows, slots, size, mode="drop")
+    return _filled(rows, size, 1).at[slots].multiply(rows, mode="drop")

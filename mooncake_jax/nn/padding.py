@@ -61,7 +61,28 @@ def _extend(name: str, mode: str, x: ArrayLike, pad: Widths, axis: Axes | None) 
     widths = _widths(where, pad, axis, x.ndim, _spatial_axes(x.ndim))
     if any(size == 0 and any(pair) for size, pair in zip(x.shape, widths)):
         raise ValueError(f"{where}: pad={pad!r} would extend an empty axis, which has nothing to copy.")
-    return jnp.pad(_checks.widened(x), widths, mode).astype(x.dtype)
+    return _with_borders(_checks.widened(x), widths, mode, 0).astype(x.dtype)
+
+
+def _with_borders(x: Array, widths: Pairs, mode: str, axis: int) -> Array:
+    """``jnp.pad`` from ``axis`` on, but with every border made from a strip of ``x`` rather than of a padded copy.
+
+    The pullback is then one copy of the middle, to which the borders are added in place.
+    """
+    if axis == x.ndim:
+        return x
+    size, (low, high) = x.shape[axis], widths[axis]
+
+    def border(width: int, is_low: bool) -> Array:
+        depth = 1 if mode == "edge" else min(width + 1, size)
+        start = 0 if is_low != (mode == "wrap") else size - depth
+        around = [*[(0, 0)] * axis, (width, 0) if is_low else (0, width), *widths[axis + 1 :]]
+        padded = jnp.pad(lax.slice_in_dim(x, start, start + depth, axis=axis), around, mode)
+        offset = 0 if is_low else depth
+        return lax.slice_in_dim(padded, offset, offset + width, axis=axis)
+
+    before, after = [border(low, True)] if low else [], [border(high, False)] if high else []
+    return lax.concatenate([*before, _with_borders(x, widths, mode, axis + 1), *after], axis)
 
 
 def _spatial_axes(ndim: int) -> range:

@@ -8,6 +8,7 @@ import functools
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -24,6 +25,8 @@ Sizes = tuple[int, ...]
 
 # Up to this many taps are written out one by one, which XLA fuses into a single loop.
 _MOST_UNROLLED = 8
+# The pullback of a great enlargement of at most this many pixels is quickest as a dense matrix product.
+_MOST_DENSE = 32
 
 
 def upsample_nearest(x: ArrayLike, scale: Scale = None, *, size: Size = None) -> Array:
@@ -77,33 +80,41 @@ def _upsample(name: str, x: Array, scale: Scale, size: Size, method: str, ranks:
         raise ValueError(f"{where}: give exactly one of scale and size, but got scale={scale!r} and size={size!r}.")
     if 0 in old:
         raise ValueError(f"{where}: x has no pixels.")
-    if size is not None:
-        return _resize(x, old=old, new=_checks.per_axis(where, "size", size, rank), method=method)
-    new = tuple(math.floor(factor * n) for factor, n in zip(_checks.one_each(where, "scale", scale, rank), old))
-    _checks.require(where, min(new) > 0, f"scale={scale!r} leaves no pixels")
+    if size is None:
+        new = tuple(math.floor(factor * n) for factor, n in zip(_checks.one_each(where, "scale", scale, rank), old))
+        _checks.require(where, min(new) > 0, f"scale={scale!r} leaves no pixels")
+    else:
+        new = _checks.per_axis(where, "size", size, rank)
     return _resize(x, old=old, new=new, method=method)
 
 
 def resize(x: Array, *, old: Sizes, new: Sizes, method: str) -> Array:
     y = _checks.widened(x)
-    for axis in _by_growth(old, new):
-        y = _apply(y, axis + 1, *_tables(old[axis], new[axis], method, transposed=False))
+    for axis, before, after in _steps(old, new):
+        if method == "nearest" and after % before == 0:
+            y = jnp.repeat(y, after // before, axis)
+        else:
+            y = _apply(y, axis, *_tables(before, after, method, transposed=False))
     return y.astype(x.dtype)
 
 
 def resize_transposed(y: Array, *, old: Sizes, new: Sizes, method: str) -> Array:
     x = _checks.widened(y)
-    for axis in reversed(_by_growth(old, new)):
-        x = _apply(x, axis + 1, *_tables(old[axis], new[axis], method, transposed=True))
+    for axis, before, after in reversed(_steps(old, new)):
+        if method == "nearest" and after % before == 0:
+            x = x.reshape(*x.shape[:axis], before, after // before, *x.shape[axis + 1 :]).sum(axis + 1)
+        else:
+            x = _apply(x, axis, *_tables(before, after, method, transposed=True))
     return x.astype(y.dtype)
 
 
 _resize, _ = transposes(resize, resize_transposed, batch_args=[0])
 
 
-def _by_growth(old: Sizes, new: Sizes) -> list[int]:
-    """The axes that change, in the order that keeps the arrays in between smallest."""
-    return sorted((axis for axis in range(len(old)) if old[axis] != new[axis]), key=lambda a: (new[a] / old[a], -a))
+def _steps(old: Sizes, new: Sizes) -> list[tuple[int, int, int]]:
+    """Each axis that changes, with its sizes, in the order that keeps the arrays in between smallest."""
+    changing = [(axis, before, after) for axis, (before, after) in enumerate(zip(old, new), 1) if before != after]
+    return sorted(changing[::-1], key=lambda step: step[2] / step[1])
 
 
 def _entries(old: int, new: int, method: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -134,13 +145,29 @@ def _tables(old: int, new: int, method: str, *, transposed: bool) -> tuple[np.nd
 
 
 def _apply(x: Array, axis: int, sources: np.ndarray, weights: np.ndarray) -> Array:
+    """Multiply ``axis`` by the sparse matrix that the tables describe."""
+
     def weighted(sources: np.ndarray, weights: np.ndarray) -> Array:
-        read = x.at[(*[slice(None)] * axis, sources)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        read = _take(x, sources, axis)
         weights = weights.reshape(*weights.shape, *[1] * (x.ndim - axis - 1))
         term = read if np.isin(weights, (0, 1)).all() else read * weights.astype(x.dtype)
         # Multiplying by 0 would spread an infinity or a NaN to pixels that it has no part in.
         return term if weights.all() else jnp.where(weights > 0, term, 0)
 
-    if sources.shape[1] > _MOST_UNROLLED:
+    count, taps = sources.shape
+    if taps <= _MOST_UNROLLED:
+        return functools.reduce(lax.add, map(weighted, sources.T, weights.T))
+    if taps <= 2 * _MOST_UNROLLED or count > _MOST_DENSE:
         return weighted(sources, weights).sum(axis + 1)
-    return functools.reduce(lax.add, map(weighted, sources.T, weights.T))
+    matrix = np.zeros((count, x.shape[axis]), x.dtype)
+    np.add.at(matrix, (np.arange(count)[:, None], sources), weights)
+    return jnp.moveaxis(jnp.tensordot(matrix, x, (1, axis), precision="highest"), 0, axis)
+
+
+def _take(x: Array, sources: np.ndarray, axis: int) -> Array:
+    """``jnp.take``, but mapped over the axes before ``axis``. XLA would otherwise transpose and copy the result."""
+    take = lambda rows, at: rows.at[at].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    for _ in range(axis):
+        take = jax.vmap(take)
+    zeros = _checks.zeros_along(x, axis, jnp.int32).reshape(*x.shape[:axis], *[1] * sources.ndim)
+    return take(x, zeros + sources)

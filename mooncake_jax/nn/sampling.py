@@ -71,7 +71,7 @@ def imrotate(
     cos, sin = jnp.cos(angle), jnp.sin(angle)
     down, right = jnp.arange(height, dtype=dtype)[:, None] - centre[0], jnp.arange(width, dtype=dtype) - centre[1]
     points = [centre[0] + cos * down + sin * right, centre[1] + cos * right - sin * down]
-    points = [jnp.broadcast_to(point, x.shape[:3]) for point in points]
+    points = [point + _checks.zeros_along(x, 1, dtype)[..., 0] for point in points]
     return _interpolate(x, points) if method == "bilinear" else _nearest(x, [jnp.floor(p + 0.5) for p in points])
 
 
@@ -90,9 +90,12 @@ def _places(sizes: Sequence[int], pixels: Sequence[Array]) -> Array:
     return jnp.where(inside, flat, math.prod(sizes))
 
 
+def _pixels(x: Array) -> Array:
+    return _checks.widened(x).reshape(x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1])
+
+
 def _read(x: Array, places: Array) -> Array:
-    pixels = _checks.widened(x).reshape(x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1])
-    return jax.vmap(lambda image, at: image.at[at].get(mode="fill", fill_value=0))(pixels, places)
+    return jax.vmap(lambda image, at: image.at[at].get(mode="fill", fill_value=0))(_pixels(x), places)
 
 
 def _nearest(x: Array, pixels: Sequence[Array]) -> Array:
@@ -126,7 +129,7 @@ def _interpolate(x: Array, points: Sequence[Array]) -> Array:
 def _spread_to_corners(x: Array, points: Sequence[Array]) -> tuple[Array, Callable[[Array], Any]]:
     def pullback(dy: Array) -> tuple[Array, list[Array]]:
         dy = _checks.widened(dy)
-        dx = jnp.zeros_like(dy, shape=(x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1]))
+        dx = jnp.zeros_like(_pixels(x))
         d_points = [jnp.zeros_like(point) for point in points]
         for sides, places, factors in _corners(x, points):
             spread = (dy * _product(factors)).astype(dy.dtype)

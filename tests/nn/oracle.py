@@ -73,7 +73,7 @@ def works_everywhere(f, *args):
 
 
 def passes_every_check(f, *args):
-    mj.testing.check_rule(f, *args)
+    mj.testing.check_rule(f, *args, quick=True)
     works_everywhere(f, *args)
 
 

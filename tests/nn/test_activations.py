@@ -65,7 +65,7 @@ def test_values_and_slopes_keep_their_relative_accuracy(x64, dtype, reach, toler
     sizes = np.array([1e-6, 1e-3, 0.19, 0.21, 0.6, 2.0, 5.0, 9.0, 19.0, 21.0, 35.0, reach], dtype)
     x = np.r_[-sizes, sizes]
     for name, got in of_all(x).items():
-        with mp.workdps(330):
+        with mp.workdps(400):
             points, f, step = [mp.mpf(float(v)) for v in x], DEFINITIONS[name], mp.mpf(10) ** -25
             want = np.array([(f(v), (f(v + step) - f(v - step)) / (2 * step)) for v in points], float).T
         np.testing.assert_allclose(got, want, tolerance, 100 * np.finfo(dtype).tiny, err_msg=name)
@@ -75,7 +75,7 @@ def test_infinities_give_the_limits_and_nan_stays():
     for name, (y, slope) in of_all(np.float32([-np.inf, np.inf, -1e30, 1e30, np.nan])).items():
         np.testing.assert_allclose(slope[:2], slope[2:4], equal_nan=False, err_msg=name)
         limits = np.where(np.abs(y[2:4]) > 1e20, np.copysign(np.inf, y[2:4]), y[2:4])
-        np.testing.assert_allclose(y, [*limits, np.nan], err_msg=name)
+        np.testing.assert_allclose(y[[0, 1, 4]], [*limits, np.nan], err_msg=name)
 
 
 def test_slopes_at_the_kinks():

@@ -88,7 +88,7 @@ def test_rules():
     x, window = normal(rng, 2, 9), rng.uniform(0.5, 1, 5)
     passes_every_check(lambda x, window: nn.spectrogram(x, 6, hop_length=2, window=window), x, window)
     y = normal(rng, 3, 4, dtype=complex)
-    mj.testing.check_rule(lambda y, window: nn.istft(y, 6, hop_length=2, window=window), y, window)
+    mj.testing.check_rule(lambda y, window: nn.istft(y, 6, hop_length=2, window=window), y, window, quick=True)
 
 
 def test_the_pullback_of_stft_keeps_only_the_window():

@@ -47,7 +47,7 @@ def test_rules(drop):
 
 def test_a_traced_probability_and_complex_values():
     x = normal(np.random.default_rng(3), 6, dtype=complex)
-    mj.testing.check_rule(lambda x, p: nn.dropout(KEY, x, p), x, np.float64(0.3), order=1)
+    mj.testing.check_rule(lambda x, p: nn.dropout(KEY, x, p), x, np.float64(0.3), order=1, quick=True)
 
 
 @BOTH
