@@ -178,8 +178,9 @@ def log_of_exponentials(op: Op, graph: Graph) -> Rewrite | None:
         return None
     if not is_weighted and _is_shifted(exponential.inputs[0], graph):
         return Rewrite([total], lambda x: _log_of_sum(x, x == 0))
-    test = vanishing_test(total, math.inf, graph)
-    return test and Rewrite([total, *test.atoms()], lambda x, *values: _log_of_sum(x, test.vanishes(values)))
+    if (test := vanishing_test(total, math.inf, graph)) is None:
+        return None
+    return Rewrite([total, *test.atoms()], lambda x, *values: _log_of_sum(x, test.vanishes(values)))
 
 
 _weighted_exp = fused("weighted_exp")(lambda x, weight: lax.exp(jnp.where(weight != 0, x, -jnp.inf)) * weight)

@@ -20,11 +20,12 @@ HOLOMORPHIC = "sqrt rsqrt exp exp2 expm1 log log2 log1p logistic sin cos tan sin
 INVERSES = "asin acos atan asinh atanh"
 REAL_ONLY = "cbrt exp2m1 log2p1 sinpi cospi tanpi asinpi acospi atanpi"
 
+# Real arguments, over their whole range, are the business of tests/rules/test_accuracy.py.
 RECORDS = [
-    Record(HOLOMORPHIC, each_of(HOLOMORPHIC), [(uniform(0.2, 0.8, 3),), (complex_normal(4),)]),
-    Record(INVERSES, each_of(INVERSES), [(uniform(-0.9, 0.9, 6),), (2 * complex_normal(8),)]),
+    Record(HOLOMORPHIC, each_of(HOLOMORPHIC), [(complex_normal(4),)]),
+    Record(INVERSES, each_of(INVERSES), [(2 * complex_normal(8),)]),
     Record(REAL_ONLY, each_of(REAL_ONLY), [(uniform(-0.4, 0.4, 3),)]),
-    Record("acosh", lax.acosh, [(uniform(1.2, 3, 3),), (2 * complex_normal(8),)]),
+    Record("acosh", lax.acosh, [(uniform(1.2, 3, 3),)]),
     Record("atan2 atan2pi", each_of("atan2 atan2pi"), [(normal(2, 3), normal(1, 3))]),
     Record(
         "pow",
