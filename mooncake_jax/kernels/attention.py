@@ -25,7 +25,7 @@ HOPELESS_GAP = 1e8
 
 # Tiles pay once the scores outgrow the cache, and while computing a score again costs less than keeping it.
 LEAST_SCORES = 2**18
-LEAST_QUERIES, LEAST_KEYS, MOST_DEPTH = 16, 48, 256
+LEAST_QUERIES, LEAST_KEYS, MOST_DEPTH = 16, 64, 256
 
 
 class Inputs(NamedTuple):
@@ -66,7 +66,7 @@ class Saved(NamedTuple):
 
 
 def is_worth_tiling(scores: int, queries: int, keys: int, depth: int) -> bool:
-    return scores >= LEAST_SCORES and queries >= LEAST_QUERIES and keys >= LEAST_KEYS and depth <= MOST_DEPTH
+    return scores >= LEAST_SCORES and queries >= LEAST_QUERIES and keys >= LEAST_KEYS and depth <= min(keys, MOST_DEPTH)
 
 
 def all_weights(products: Array, inputs: Inputs, scoring: Scoring) -> Array:

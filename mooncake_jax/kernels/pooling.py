@@ -59,6 +59,11 @@ class Window:
         return tuple((n - 1) * step + 1 for n, step in zip(self.out_shape, self.stride))
 
     @property
+    def overlap(self) -> Shape:
+        """How many windows may cover one element, along each axis."""
+        return tuple(-(-extent // step) for extent, step in zip(self.extent, self.stride))
+
+    @property
     def has_gaps(self) -> bool:
         """Whether some elements may lie under no window."""
         if not all(isinstance(n, int) for n in self.shape):
@@ -69,8 +74,16 @@ class Window:
     @property
     def unrollable(self) -> bool:
         """Whether the kernels of this module are the quick way to pool."""
+        return self._is_short(self.size)
+
+    @property
+    def spreadable(self) -> bool:
+        """Whether `spread` is quick, as it is for long windows too if they hardly overlap."""
+        return self._is_short(tuple(map(min, self.size, self.overlap)))
+
+    def _is_short(self, sides: Shape) -> bool:
         known = all(isinstance(n, int) for n in self.shape)
-        return known and not self.empty and max(self.size, default=1) <= LONGEST_SIDE
+        return known and not self.empty and max(sides, default=1) <= LONGEST_SIDE
 
     @property
     def empty(self) -> bool:
@@ -219,7 +232,7 @@ def _spread(dy: Array, window: Window, winner: Array | None) -> Array:
     The padded input is cut into cells one stride wide. Cell `i` lies under the windows `i`, `i - 1`, ...,
     and which tap of such a window falls on an element depends only on the element's place in its cell.
     """
-    overlap = [-(-extent // step) for extent, step in zip(window.extent, window.stride)]
+    overlap = window.overlap
     cells = [n + r - 1 for n, r in zip(window.out_shape, overlap)]
     tap_at = np.full(np.multiply(overlap, window.stride), -1, window.tap_dtype)
     on_taps = tuple(slice(0, extent, d) for extent, d in zip(window.extent, window.dilation))

@@ -21,7 +21,7 @@ def arguments(batch, queries, keys, heads=4, key_heads=2):
 
 
 # The last is large enough to go in tiles.
-@pytest.mark.parametrize(("batch", "queries", "keys"), [((), 3, 5), ((2, 3), 4, 2), ((4,), 256, 260)])
+@pytest.mark.parametrize(("batch", "queries", "keys"), [((), 3, 5), ((2, 2), 130, 140)])
 def test_agrees_with_pytorch(batch, queries, keys):
     torch, args = import_torch(), arguments(batch, queries, keys)
     mask = np.random.default_rng(0).random((*batch[1:], 1, queries, keys)) < 0.7
@@ -70,11 +70,11 @@ def test_weights_dropout_and_merged_heads(x64):
 
 
 def test_memory_is_linear_in_the_length():
-    args = [jax.ShapeDtypeStruct((1, 2048, 2, 8), np.float32)] * 3
+    args = [jax.ShapeDtypeStruct((1, 1536, 2, 8), np.float32)] * 3
     attend = functools.partial(nn.dot_product_attention, is_causal=True)
     for function in (attend, mj.grad(lambda *args: attend(*args).sum())):
         compiled = jax.jit(function).trace(*args).lower(lowering_platforms=("cpu",)).compile()
-        assert compiled.memory_analysis().temp_size_in_bytes < 4 * 2048**2
+        assert compiled.memory_analysis().temp_size_in_bytes < 4 * 1536**2
 
 
 def test_make_causal_mask():

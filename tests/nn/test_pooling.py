@@ -76,7 +76,7 @@ def test_padding_never_wins():
 def test_lpnormpool_takes_no_absolute_value_and_is_flat_at_zero():
     x = np.array([0, 0, -1, 2, 1, -1], np.float32)[None, :, None]
     np.testing.assert_allclose(nn.lpnormpool(x, 3, 2).ravel(), [0, 7 ** (1 / 3), 0], rtol=1e-6)
-    slopes = lambda p: mj.grad(lambda x: nn.lpnormpool(x, p, 2).sum())(x).ravel()
+    slopes = lambda p: jax.jit(mj.grad(lambda x: nn.lpnormpool(x, p, 2).sum()))(x).ravel()
     np.testing.assert_array_equal(slopes(2)[:2], [0, 0])
     np.testing.assert_array_equal(slopes(1), np.ones(6))
 

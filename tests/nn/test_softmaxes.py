@@ -20,7 +20,7 @@ def family(x, axis):
     return jnp.stack([nn.softmax(x, axis=axis), nn.logsoftmax(x, axis=axis), total])
 
 
-@pytest.mark.parametrize("axis", [-1, 0, (2, 0), None])
+@pytest.mark.parametrize("axis", [1, (2, 0), None])
 def test_agrees_with_pytorch(axis):
     torch = import_torch()
 

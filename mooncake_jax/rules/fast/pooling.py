@@ -12,11 +12,11 @@ from ...kernels.pooling import Window
 from ..windows import spread_cotangent, window_of
 
 
-def _unrolled_window(site: Site) -> Window | None:
+def _unrolled_window(site: Site, *, spread_only: bool = False) -> Window | None:
     window = window_of(site)
     if not jnp.issubdtype(site.avals[0].dtype, jnp.floating):
         site.note("only real arrays are pooled by slices")
-    elif not window.unrollable:
+    elif not (window.spreadable if spread_only else window.unrollable):
         site.note(f"the window is longer than {pooling.LONGEST_SIDE}, or the shape is empty or symbolic")
     elif site.platform == "cpu":
         return window
@@ -49,10 +49,10 @@ def picked_winners(site: Site) -> Callable[..., Any] | None:
 
 @built_in("reverse", "reduce_window_sum", fast=True, masks=True)
 def summed_slices(site: Site) -> Callable[..., Any] | None:
-    if (window := _unrolled_window(site)) is None:
+    if (window := _unrolled_window(site, spread_only=True)) is None:
         return None
 
     def pullback(cotangent: Any) -> list[Any]:
         return [spread_cotangent(lambda dy: pooling.spread(dy, window), cotangent, discards=window.has_gaps)]
 
-    return lambda x: (pooling.sum_pool(x, window=window), pullback)
+    return lambda x: (pooling.sum_pool(x, window=window) if window.unrollable else site.bind(x), pullback)

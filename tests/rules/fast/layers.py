@@ -30,7 +30,8 @@ def gradient(loss, args, engine=mj, **options):
 
 def fast_and_plain(function, *args):
     loss = weighted(function)
-    return jax.jit(lambda *args: (gradient(loss, args), gradient(loss, args, config=PLAIN)))(*args)
+    with for_platform("cpu"):
+        return jax.jit(lambda *args: (gradient(loss, args), gradient(loss, args, config=PLAIN)))(*args)
 
 
 def choices(function, *args):
@@ -44,7 +45,8 @@ def choices(function, *args):
 
     reverse.build_adjoint = record
     try:
-        jax.eval_shape(lambda *args: gradient(weighted(function), args), *args)
+        with for_platform("cpu"):
+            jax.eval_shape(lambda *args: gradient(weighted(function), args), *args)
     finally:
         reverse.build_adjoint = build
     return found

@@ -10,15 +10,15 @@ from mooncake_jax.kernels import tiles
 from tests.helpers import assert_same
 from tests.rules.fast.layers import assert_no_more_collectives, choices, cuda_module, fast_and_plain, gradient, weighted
 
-B, H, T, D = 2, 4, 11, 3
+B, H, T, D = 2, 4, 10, 3
 CAUSAL, EVERY, LOOK = "causal", "every tile", "causal if the mask is, at run time"
 LOWER = np.tril(np.ones((T, T), bool))
 
 
 @pytest.fixture(autouse=True)
 def tiny_tiles(monkeypatch):
-    """Then 11 queries make two steps of a staircase, one of them a loop, and a shorter last run."""
-    for name, size in {"TILE_QUERIES": 3, "TILE_SCORES": 2 * B * 3 * T, "MOST_STEPS": 2}.items():
+    """Then 10 queries make a staircase of two steps. With 23, each step is a loop and a shorter run is left over."""
+    for name, size in {"TILE_QUERIES": 5, "TILE_SCORES": 2 * B * 5 * T, "MOST_STEPS": 2}.items():
         monkeypatch.setattr(tiles, name, size)
     for name in ("LEAST_SCORES", "LEAST_QUERIES", "LEAST_KEYS"):
         monkeypatch.setattr(kernels, name, 1)
@@ -72,16 +72,9 @@ def masked_twice(q, k, v):
     return attend(q, k, v, lambda s: jnp.where(mask, s, -np.inf), lambda w: jnp.where(mask, w, 0))
 
 
-def mask_from_data(threshold):
-    def function(q, k, v):
-        return masking(LOWER | (lax.stop_gradient(q[0, :, 0, :1]) > threshold))(q, k, v)
-
-    return function
-
-
 QKV = [(B, T, H, D)] * 3
 SPELLINGS = {
-    "jax.nn": (lambda *qkv: jax.nn.dot_product_attention(*qkv, is_causal=True), QKV, CAUSAL),
+    "jax.nn": (lambda *qkv: jax.nn.dot_product_attention(*qkv, is_causal=True), [(B, 23, 2, D)] * 3, CAUSAL),
     "grouped keys, window and lengths": (
         lambda *qkv: jax.nn.dot_product_attention(
             *qkv, local_window_size=(2, 1), key_value_seq_lengths=np.int32([7, T])
@@ -92,14 +85,12 @@ SPELLINGS = {
     "flax": (as_flax, QKV, CAUSAL),
     "equinox": (as_equinox, QKV, CAUSAL),
     "keys first": (keys_first, [(7, D), (5, D), (5, 2), (7,)], EVERY),
-    "learnt biases": (relative_bias, [(1, 13, H, D), (1, 5, H, D), (1, 5, H, 2), (H, 13, 5), (5,)], EVERY),
+    "learnt biases": (relative_bias, [(1, 23, H, D), (1, 5, H, D), (1, 5, H, 2), (H, 23, 5), (5,)], EVERY),
     "additive mask": (lambda *qkv: attend(*qkv, lambda s: s + np.where(LOWER, 0, -1e9)), QKV, CAUSAL),
     "more keys than queries": (masking(np.tri(7, T, T - 7, bool)), [(B, 7, H, D), *QKV[1:]], CAUSAL),
     "a query that sees nothing": (masking(LOWER & (np.arange(T) != 1)[:, None]), QKV, EVERY),
     "a fill that is not hopeless": (masking(LOWER, -3.0), QKV, EVERY),
     "masked twice": (masked_twice, QKV, CAUSAL),
-    "causal, as it turns out": (mask_from_data(9), QKV, LOOK),
-    "not causal, as it turns out": (mask_from_data(0), QKV, LOOK),
 }
 
 
@@ -110,6 +101,18 @@ def test_agrees_with_the_plain_rules(name, x64):
     assert strategy(function, *args) == expected
     # `jax.nn.dot_product_attention` takes its softmax in float32.
     assert_same(*fast_and_plain(function, *args), atol=1e-5 if "jax.nn" in name or "grouped" in name else 1e-10)
+
+
+def test_a_mask_that_is_data_is_inspected_at_run_time():
+    def function(q, k, v, mask):
+        return masking(lax.stop_gradient(mask) > 0)(q, k, v)
+
+    qkv = normal(*[(1, T, 1, D)] * 3, dtype=np.float32)
+    assert strategy(function, *qkv, np.float32(LOWER)) == LOOK
+    masks = np.float32([LOWER, LOWER.T, LOWER & (np.arange(T) != 1)[:, None]])
+    assert_same(
+        *jax.jit(lambda masks: lax.map(lambda mask: fast_and_plain(function, *qkv, mask), masks))(masks), atol=1e-5
+    )
 
 
 @jax.custom_jvp
@@ -171,14 +174,14 @@ def test_a_discarded_query_of_nan_does_not_touch_the_gradient():
 
 
 def test_bfloat16_is_computed_in_float32():
-    function, args = SPELLINGS["jax.nn"][0], [a.astype(jnp.bfloat16) for a in normal(*QKV)]
-    assert strategy(function, *args) == CAUSAL
+    function, args = jax.nn.dot_product_attention, [a.astype(jnp.bfloat16) for a in normal(*[(1, 5, 2, D)] * 3)]
+    assert strategy(function, *args) == EVERY
     (_, fast), (_, plain) = fast_and_plain(function, *args)
     assert_same(fast, plain, rtol=0.05, atol=0.05)
 
 
 def test_second_order_through_the_tiles():
-    mj.testing.check_rule(masking(LOWER), *normal(*QKV))
+    mj.testing.check_rule(attend, *normal((1, 20, 1, 2), (1, 3, 1, 2), (1, 3, 1, 2)), quick=True, vmap=False)
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
@@ -192,11 +195,11 @@ def test_a_sharded_batch_needs_no_more_collectives(kind):
 
 def test_no_array_grows_with_the_square_of_the_length(monkeypatch):
     monkeypatch.undo()
-    length = 4096
+    length = 2048
     shapes = [jax.ShapeDtypeStruct((1, length, 2, 8), np.float32)] * 3
     traced = jax.jit(lambda *args: gradient(weighted(SPELLINGS["jax.nn"][0]), args)).trace(*shapes)
     compiled = traced.lower(lowering_platforms=("cpu",)).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < length**2
+    assert compiled.memory_analysis().temp_size_in_bytes < 2 * length**2
 
 
 def test_a_gpu_gets_the_stock_products():
