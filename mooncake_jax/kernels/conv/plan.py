@@ -34,6 +34,7 @@ class Step:
     phased: bool
     chunks: Chunks = dataclasses.field(default_factory=Chunks)
     seconds: float = 0.0
+    partitioned: bool = False
 
     @property
     def name(self) -> str:
@@ -66,7 +67,8 @@ class Step:
         dy = phases.split_output(dy) if phases and dy is not None else dy
         if self.chunks.count > 1:
             y, dw = work(x, w, dy)
-        elif self.formulation.is_inline(g, gradient=dy is not None):
+        elif self.formulation.is_inline(g, gradient=dy is not None) or (self.partitioned and dy is not None):
+            # Inside a call, the sum of a filter's gradient over devices could not be merged with the other sums.
             y, dw = work(self.formulation.pad(g, x), w, dy)
         else:
             # XLA starts everything as early as it can. Outside a call or a loop it would transform every filter and
@@ -108,6 +110,8 @@ def candidates(geometry: Geometry, results: tuple[Role, ...], options: Options) 
         if ordinary != g and not (source == "output" and "filter" in results):
             yield _priced(Step(geometry, source, results, Direct(), phased=False), g, options)
         for formulation in options.formulations:
+            if options.partitioned and "filter" in results and isinstance(formulation, Winograd):
+                continue  # devices would exchange the transformed filter, which is several times larger
             if ordinary is not None and formulation.accepts(ordinary):
                 variant = formulation.for_swapped_filter() if source == "output" and ordinary == g else formulation
                 yield _priced(Step(geometry, source, results, variant, phased=ordinary != g), ordinary, options)
@@ -128,7 +132,7 @@ def _priced(step: Step, g: Geometry, options: Options) -> Step:
         seconds += sum(wanted) * costs.copy(g.elements("output"))
     if step.source == "output" and not step.formulation.swapped:
         seconds += sum(wanted) * costs.copy(g.elements("filter"), 1)
-    return dataclasses.replace(step, chunks=chunks, seconds=seconds)
+    return dataclasses.replace(step, chunks=chunks, seconds=seconds, partitioned=options.partitioned)
 
 
 @functools.lru_cache(maxsize=1024)

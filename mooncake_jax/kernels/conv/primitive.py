@@ -113,7 +113,9 @@ def _lower_stock(context: Any, *operands: Any, contraction: Contraction) -> Any:
 def _lower_for_cpu(context: Any, *operands: Any, contraction: Contraction) -> Any:
     if contraction.plain or not contraction.geometry.is_static:
         return _lower_stock(context, *operands, contraction=contraction)
-    partitioned = will_be_partitioned(context.module_context.axis_context)
+    # An exported module may be partitioned later, and may not ask for layouts, which those kernels never do.
+    module = context.module_context
+    partitioned = will_be_partitioned(module.axis_context) or module.lowering_parameters.for_export
     local = context.replace(avals_in=[jax.core.ShapedArray(aval.shape, aval.dtype) for aval in context.avals_in])
     return mlir.lower_fun(functools.partial(contraction.fast, partitioned=partitioned))(local, *operands)
 
