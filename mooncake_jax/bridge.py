@@ -23,7 +23,7 @@ _TRANSPOSE_ONLY = ("custom_lin", "call_hi_primitive_linearized")
 
 def borrowed_rule() -> Rule:
     """JAX's rule for an op, in both modes. It declines under ``Config(strict=True)``, or if JAX has none."""
-    return Rule(BORROWED, _reverse, _forward)
+    return Rule(BORROWED, _reverse, _forward, masks=True)
 
 
 def _reverse(site: Site) -> Callable[..., Any] | None:
@@ -48,7 +48,7 @@ def _attempt(trace: Callable[..., Any], function: Callable[..., Any], site: Site
         reason = "Config(strict=True) does not allow one to be borrowed from JAX"
     else:
         try:
-            return trace(function, borrowed_rule(), site)
+            return trace(function, Rule(BORROWED), site)
         except MooncakeError:
             raise
         except _REFUSALS as error:
@@ -119,5 +119,5 @@ def _in_place(chosen: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
 
 
 # A rule for each mode, so that where JAX has only one of them the engine derives the other.
-register(ANY_OP, Rule(BORROWED, reverse=_reverse), BUILT_IN)
+register(ANY_OP, Rule(BORROWED, reverse=_reverse, masks=True), BUILT_IN)
 register(ANY_OP, Rule(BORROWED, forward=_forward), BUILT_IN)

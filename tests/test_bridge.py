@@ -42,6 +42,10 @@ def test_both_modes_and_second_order():
     assert_same(found, [6 * X**2, (6 * X**3).sum(), 12 * X])
 
 
+def test_a_cotangent_with_discarded_elements():
+    assert_same(mj.grad(lambda x: jnp.where(x > 1, cube_and_sign(x, 2)[0], 0).sum())(X), np.float32([0, 24]))
+
+
 def test_sparse_arrays():
     indices = np.int32([[0, 1], [1, 1]])
     f = lambda data, x: jnp.sin(sparse.BCOO((data, indices), shape=(2, 2)) @ x).sum()

@@ -18,7 +18,7 @@ from ..config import Config
 from ..debug.watch import Watch
 from ..engine.activity import active_variables
 from ..engine.context import Context
-from ..engine.cotangents import dense_form, is_differentiable, zero_tangent, zeros
+from ..engine.cotangents import dense_form, is_differentiable, unmask, zero_tangent, zeros
 from ..engine.derivatives import Adjoint
 from ..engine.forward import derive_pushforward
 from ..engine.registry import BUILT_IN, TARGET_PARAM, Rule, register
@@ -85,7 +85,7 @@ class _Derivative:
         try:
             run = functools.partial(self.run, self.adjoint.forward)
         except MooncakeError:  # raised again if the pullback turns out to be what JAX wants
-            outputs, saved = self.run(self.program, *primals), []
+            outputs, saved = list(self.run(self.program, *primals)), []
         else:
             outputs, residuals = self.adjoint.run_forward(*primals, run=run)
             saved = residuals[len(self.adjoint.kept) :]
@@ -264,7 +264,8 @@ ad.primitive_transposes[linear_p] = _transpose_linear
 def _linear_reverse(site: Site) -> Callable[..., Any]:
     linear = site.params["linear"]
     if any(site.active[: linear.known]):
-        return site.adjoint(stage(linear.push, *site.avals)[0], site.active, site.cotangents or ()).as_rule()
+        forms = [unmask(form)[0] for form in site.cotangents or ()]
+        return site.adjoint(stage(linear.push, *site.avals)[0], site.active, forms).as_rule()
     return _as_rule(linear, site.bind)
 
 

@@ -147,7 +147,8 @@ HI_RULES = {
 
 @pytest.mark.parametrize("rule", HI_RULES)
 def test_one_rule_of_a_hi_primitive_gives_both_modes(rule):
-    assert_same(jax.jit(lambda x: slopes(hi_primitive(**HI_RULES[rule]), x))(X), [7 * X] * 2)
+    f = lambda x: jnp.where(x > 0, hi_primitive(**HI_RULES[rule])(x), 0)
+    assert_same(jax.jit(lambda x: slopes(f, x))(X), [7 * np.maximum(X, 0)] * 2)
 
 
 def test_a_linear_hi_primitive_is_transposed_by_its_own_rule():

@@ -72,7 +72,7 @@ def hi_primitive_jvp(site: Site) -> Callable[..., Any] | None:
     return None if pushforward is None else pushforward.as_rule()
 
 
-@built_in("reverse", "call_hi_primitive")
+@built_in("reverse", "call_hi_primitive", masks=True)
 def hi_primitive_vjp(site: Site) -> Callable[..., Any] | None:
     prim = site.params["_prim"]
     if site.context.linear and _is_custom_jvp(site):  # its rule may well be `f(x), f(t)`
