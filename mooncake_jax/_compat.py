@@ -23,6 +23,7 @@ from jax._src import (
     callback,
     core,
     debugging,
+    dispatch,
     dtypes,
     hijax,
     sharding_impls,
@@ -462,8 +463,15 @@ def key_impl(dtype: Any) -> Any:
 
 
 def lower_host_call(ctx: Any, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
-    """As ``jax.pure_callback`` is lowered, but handing over NumPy arrays as they are, and logging no exception."""
-    sharding = callback._callback_op_sharding(ctx.module_context.axis_context, None, ctx.avals_out)
-    options = {"has_side_effect": False, "returns_token": False, "sharding": sharding}
+    """As ``jax.pure_callback`` is lowered, but run by every device, on NumPy arrays, and logging no exception."""
+    axes = ctx.module_context.axis_context
+    is_manual = isinstance(axes, sharding_impls.SPMDAxisContext)
+    sharding = callback._callback_op_sharding(axes, None, ctx.avals_out) if is_manual else None
+    options: Any = {"has_side_effect": False, "returns_token": False, "sharding": sharding}
     call = lambda *arrays: (function(*arrays),)
     return callback.emit_python_callback(ctx, call, None, list(operands), ctx.avals_in, ctx.avals_out, **options)[0]
+
+
+def forget_failed_callbacks() -> None:
+    """Otherwise ``jax.effects_barrier``, which also runs at exit, raises a callback's error a second time."""
+    dispatch.runtime_tokens.output_runtime_tokens.clear()

@@ -10,10 +10,17 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 import mooncake_jax as mj
+from mooncake_jax import _compat
 from tests.helpers import assert_same, equations
 
 DEBUG = mj.Config(debug=True)
 GOOD, ZERO, NEGATIVE = np.float32([1, 4, 9]), np.float32([1, 0, 9]), np.float32([1, 4, -1])
+
+
+@pytest.fixture
+def fails_under_jit():
+    yield
+    _compat.forget_failed_callbacks()
 
 
 def roots(x):
@@ -62,10 +69,11 @@ def test_every_transform_names_the_pass_the_op_and_the_line(name):
     which = "tangent" if name in ("jvp", "linearize", "jacfwd in chunks") else "reverse"
     with raises(rf"began in the [\w -]*{which} pass, {at('sqrt', roots, 1)}"):
         derivative(ZERO)
+    jax.effects_barrier()  # the failure is not reported again
     assert_same(derivative(GOOD), TRANSFORMS[name](roots, mj.Config())(GOOD))
 
 
-def test_under_jit_and_vmap_the_message_is_inside_jaxs_error(x64):
+def test_under_jit_and_vmap_the_message_is_inside_jaxs_error(x64, fails_under_jit):
     def f(x, key):
         return roots(x * jax.random.uniform(key) + 1e-300)
 
@@ -75,7 +83,7 @@ def test_under_jit_and_vmap_the_message_is_inside_jaxs_error(x64):
     assert np.isfinite(gradients(np.float64([ZERO, GOOD]), jax.random.key(0))).all()
 
 
-def test_a_value_that_grad_drops_is_checked_under_jit_too():
+def test_a_value_that_grad_drops_is_checked_under_jit_too(fails_under_jit):
     with raises("the value is NaN", (jax.errors.JaxRuntimeError, ValueError)):
         jax.block_until_ready(jax.jit(mj.grad(jnp.log, config=DEBUG))(-1.0))
 
@@ -170,18 +178,17 @@ def test_replaying_repeats_no_effect():
 
 
 @pytest.mark.parametrize("manual", [False, True], ids=["automatic", "shard_map"])
-def test_on_several_devices(manual):
-    mesh, rows = (
-        jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")),
-        PartitionSpec("i"),
-    )
-    gradient = mj.grad(roots, config=DEBUG)
-    gradient = jax.jit(jax.shard_map(gradient, mesh=mesh, in_specs=rows, out_specs=rows) if manual else gradient)
+def test_a_fault_on_one_device_stops_them_all(manual, fails_under_jit):
+    mesh = jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    rows, gradient = PartitionSpec("i"), mj.grad(lambda x: roots(2 * x), config=DEBUG)
+    summed = lambda x: lax.psum(gradient(x).sum(), "i")
+    total = jax.shard_map(summed, mesh=mesh, in_specs=rows, out_specs=PartitionSpec())
+    total = jax.jit(total if manual else lambda x: gradient(x).sum())
     placed = lambda x: jax.device_put(np.stack([GOOD, x]), NamedSharding(mesh, rows))
-    assert_same(gradient(placed(GOOD)), np.stack([np.cos(GOOD**0.5) / (2 * GOOD**0.5)] * 2))
-    if manual:  # with automatic sharding, the other device would wait for the one that raised
-        with raises(at("sqrt", roots, 1), (jax.errors.JaxRuntimeError, ValueError)):
-            jax.block_until_ready(gradient(placed(NEGATIVE)))
+    for bad, which in [(NEGATIVE, "forward"), (ZERO, "reverse")]:
+        with raises(f"{which} pass, {at('sqrt', roots, 1)}", (jax.errors.JaxRuntimeError, ValueError)):
+            jax.block_until_ready(total(placed(bad)))
+    assert_same(total(placed(GOOD)), 2 * np.sum(np.cos(np.sqrt(2 * GOOD)) / np.sqrt(2 * GOOD)))
 
 
 def test_with_debug_off_nothing_is_added():

@@ -57,7 +57,7 @@ def _as_one_call(call: Call, thunk: Callable[[], Any]) -> Any:
     """The result of ``thunk``, computed by one op whose operands are the traced values that it reaches."""
     trace = _compat.start_trace(_CapturingTrace, call.name)
     trace.know([])
-    flattened = []
+    flattened: list[Any] = []
 
     def computed() -> list[Any]:
         flattened.extend(jax.tree.flatten(thunk()))

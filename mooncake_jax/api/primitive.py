@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import types
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, overload
@@ -43,6 +44,10 @@ class Primitive(Target, Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"<mj.primitive {self.__name__}>"
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        """As a method, of a class that is a pytree."""
+        return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> str:
         """Pickled by name and never copied, as a function is."""
@@ -188,7 +193,7 @@ def built_in_primitive(**options: Any) -> Callable[[Callable[P, R]], Primitive[P
     return decorate
 
 
-def frozen(value: Any) -> Hashable:
+def frozen(value: Any) -> Any:
     """A key that is equal for equal static values, even lists and arrays, and that tells 1 from 1.0 and True."""
     if isinstance(value, (tuple, list)):
         return type(value), tuple(map(frozen, value))

@@ -133,8 +133,8 @@ def overlay(target: Any, *, rules: RuleSet | None = None) -> Callable[[F], F]:
                 return site.pushforward(program, site.active, site.wanted).as_rule(site.op.multiple_results)
             return site.adjoint(program, site.active, site.cotangents or ()).as_rule(site.op.multiple_results)
 
-        builders = (functools.partial(build, mode) for mode in ("reverse", "forward"))
-        rule: Rule = Rule(arguments.name_of(body), *builders, masks=True, defined_at=_place(body, into))  # type: ignore[arg-type]
+        reverse, forward = functools.partial(build, "reverse"), functools.partial(build, "forward")
+        rule: Rule = Rule(arguments.name_of(body), reverse, forward, masks=True, defined_at=_place(body, into))
         register(target, rule, into)
         return body
 

@@ -95,6 +95,8 @@ class Tape:
     def _apply(self, op: Op, args: Sequence[Atom]) -> Sequence[Atom]:
         if registry.has_user_rule(op, self._config):
             return self._record(op, args)
+        if op.name == "pvary":  # it changes a type that means something only inside shard_map
+            return args
         if op.name == "scan":
             return self._scan(op, args)
         if op.name == "while":

@@ -1,7 +1,6 @@
 """Checking the results of a pass. While they are finite, that costs one reduction over them."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.interpreters import batching, mlir
+from jax.sharding import get_abstract_mesh
 
 from .. import _compat
 from ..config import Config
@@ -53,29 +53,29 @@ class Watch:
         )
         return Watch([*(const.value for const in traced), *args], subject, np.True_)
 
-    def outputs(self, outputs: Sequence[Any]) -> tuple[Sequence[Any], "Watch"]:
+    def outputs(self, outputs: Sequence[Any]) -> tuple[list[Any], "Watch"]:
         """The program's outputs, the wanted ones checked, and a watch whose checks come after that one."""
         if self.subject is None:
-            return outputs, self
+            return list(outputs), self
         outputs, passed = self._checked("forward", outputs, ())
         return outputs, dataclasses.replace(self, passed=passed)
 
-    def tangents(self, tangents: Sequence[Any], seeds: Sequence[Any]) -> Sequence[Any]:
+    def tangents(self, tangents: Sequence[Any], seeds: Sequence[Any]) -> list[Any]:
         """A tangent or ``None`` for each output, checked. ``seeds`` are the tangents of the active inputs."""
-        return tangents if self.subject is None else self._checked("tangent", tangents, seeds)[0]
+        return list(tangents) if self.subject is None else self._checked("tangent", tangents, seeds)[0]
 
-    def cotangents(self, cotangents: Sequence[Any], seeds: Sequence[Any]) -> Sequence[Any]:
+    def cotangents(self, cotangents: Sequence[Any], seeds: Sequence[Any]) -> list[Any]:
         """A cotangent or ``None`` for each input, checked. ``seeds`` are the cotangents of the wanted outputs."""
-        return cotangents if self.subject is None else self._checked("reverse", cotangents, seeds)[0]
+        return list(cotangents) if self.subject is None else self._checked("reverse", cotangents, seeds)[0]
 
-    def _checked(self, which: Pass, values: Sequence[Any], seeds: Sequence[Any]) -> tuple[Sequence[Any], Any]:
+    def _checked(self, which: Pass, values: Sequence[Any], seeds: Sequence[Any]) -> tuple[list[Any], Any]:
         subject: Any = self.subject
         flags = subject.active[len(self.args) - len(values) :] if which == "reverse" else subject.wanted
         results = [np.float32(0) if value is None else value for value, flag in zip(values, flags) if flag]
-        check = _Check(subject, which, len(results), jax.config.jax_enable_x64)
+        check = _Check(subject, which, len(results), jax.enable_x64.value, get_abstract_mesh().manual_axes)
         passed = _check_p.bind(*map(_as_data, (*results, *self.args, *seeds)), self.passed, check=check)
         if not isinstance(passed, _compat.Tracer):
-            return values, passed
+            return list(values), passed
         # The check is an ordinary op, which is dropped unless something needs its answer.
         tied = lambda value: lax.select(passed, value, jnp.zeros_like(value))
         return [tied(value) if flag and value is not None else value for value, flag in zip(values, flags)], passed
@@ -97,6 +97,7 @@ class _Check:
     which: Pass
     count: int  # of results
     x64: bool
+    mesh_axes: tuple[Any, ...]  # those of a shard_map around it
     mapped: tuple[Sequence[int | None], ...] = ()  # for each vmap around it, outermost first, the operands' axes
     transient = True
 
@@ -106,7 +107,8 @@ class _Check:
     def __call__(self, *operands: Any) -> Any:
         if not _any_non_finite(operands[: self.count]):
             return np.True_
-        values, examples = [np.asarray(operand) for operand in operands[:-1]], []
+        values = [np.asarray(operand) for operand in operands[:-1]]
+        examples: list[int] = []
         for dims in self.mapped:
             size = next(x.shape[dim] for x, dim in zip(values, dims) if dim is not None)
             for example in range(size):
@@ -118,6 +120,8 @@ class _Check:
         with jax.enable_x64(self.x64), _compat.outside_any_trace():
             args = [*map(_from_data, values[self.count :], avals)]
             message = diagnose(self.subject, self.which, args, values[self.count + len(avals) :], values[: self.count])
+        if self.mesh_axes:
+            message += f" This is shard {examples.pop(0)} of a shard_map."
         raise NonFiniteError(message + (f" This is example {examples} of a vmap." if examples else ""))
 
 
@@ -131,8 +135,19 @@ def _from_data(value: Any, aval: _compat.Aval) -> Any:
 
 
 def _on_device(*operands: Any, check: _Check) -> Any:
-    finite = functools.reduce(jnp.logical_and, (jnp.isfinite(x).all() for x in operands[: check.count]), True)
-    return lax.cond(finite, lambda: np.True_, lambda: _report_p.bind(*operands, check=check))
+    finite = jnp.array([jnp.isfinite(x).all() for x in operands[: check.count]], bool).all()
+    if not (axes := check.mesh_axes):
+        return lax.cond(finite, lambda: np.True_, lambda: _report_p.bind(*operands, check=check))
+
+    # If one device raised alone, the others would wait for it at their next collective, until XLA ended the process.
+    def varying(x: Any) -> Any:
+        return _compat.pvary(x, tuple(axis for axis in axes if axis not in jax.typeof(x).mat.varying))
+
+    def report() -> Any:
+        shards = [lax.all_gather(varying(x), axes) for x in operands]
+        return _report_p.bind(*shards, check=dataclasses.replace(check, mapped=((0,) * len(shards), *check.mapped)))
+
+    return lax.cond(lax.pmin(varying(jnp.int32(finite)), axes) > 0, lambda: np.True_, report)
 
 
 def _batch(args: Sequence[Any], dims: Sequence[Any], *, check: _Check) -> Any:
@@ -159,4 +174,5 @@ def reported(config: Config, function: Callable[[], Any]) -> Any:
         _, found, rest = str(error).rpartition(HEADLINE)
         if not found:
             raise
+        _compat.forget_failed_callbacks()
         raise NonFiniteError(HEADLINE + rest.splitlines()[0]) from None

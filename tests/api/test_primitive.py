@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -243,6 +244,15 @@ def test_it_is_one_op_and_behaves_as_a_function():
     wave = made("")
     assert next(equations(jax.make_jaxpr(wave)(W, W))).params["call"].name == wave.__name__ == "wave"
     assert copy.deepcopy(wave) is wave
+
+    class Line(NamedTuple):
+        slope: float
+
+        @mj.primitive
+        def at(self, x):
+            return self.slope * x
+
+    assert jax.jit(mj.grad(lambda line: line.at(3.0)))(Line(2.0)) == (3,)
 
 
 def test_it_is_freed_with_its_rules():
