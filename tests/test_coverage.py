@@ -12,7 +12,7 @@ EXPERIMENTAL = "checkify compute_on custom_partitioning fused multihost_utils pa
 EXCUSED = {
     "borrowed: Pallas differentiates its own kernels": "pallas_call masked_load masked_swap mpmd_map get_global",
     "borrowed: these schedule vendor code": "compute_on fused_call",
-    "borrowed: no public function binds these": "accum_grad_in_ref relayout with_memory_space_constraint",
+    "borrowed: no public function binds these": "accum_grad_in_ref tie relayout with_memory_space_constraint",
     "borrowed: these move data between hosts, outside jit": (
         "host_local_array_to_global_array global_array_to_host_local_array"
     ),

@@ -1,5 +1,6 @@
 """Applying the registered patterns to a program before it is differentiated."""
 
+import functools
 from collections.abc import Sequence
 
 from ..program.ir import Atom, Op, Program
@@ -16,8 +17,8 @@ def recognise(program: Program, active: Sequence[bool], context: Context) -> tup
     if context.linear or any(op.body is program for op, _ in context.enclosing):
         return program, variables
 
-    def match(op: Op, graph: Graph) -> Rewrite | None:
-        for pattern, fast in registry.PATTERNS.get(op.name, ()):
+    def match(patterns: registry.Patterns, op: Op, graph: Graph) -> Rewrite | None:
+        for pattern, fast in patterns.get(op.name, ()):
             found = pattern(op, graph) if context.fast or not fast else None
             if found is not None:
                 replaced = graph.between(set(found.inputs), op.outputs)
@@ -25,5 +26,8 @@ def recognise(program: Program, active: Sequence[bool], context: Context) -> tup
                     return found
         return None
 
-    rewritten = rewrite(program, variables, match)
-    return rewritten, variables if rewritten is program else active_variables(rewritten, active, context)
+    for patterns in (registry.EARLY_PATTERNS, registry.PATTERNS):
+        rewritten = rewrite(program, variables, functools.partial(match, patterns))
+        if rewritten is not program:
+            program, variables = rewritten, active_variables(rewritten, active, context)
+    return program, variables

@@ -69,7 +69,9 @@ class Target:
 
 BUILT_IN = RuleSet()
 GLOBAL = RuleSet()
-PATTERNS: dict[str, list[tuple[Pattern, bool]]] = {}
+Patterns = dict[str, list[tuple[Pattern, bool]]]
+EARLY_PATTERNS: Patterns = {}
+PATTERNS: Patterns = {}
 CPU_PASSES: list[Callable[..., Any]] = []
 
 
@@ -112,12 +114,15 @@ def built_in(mode: Mode, *names: str, **options: Any) -> Callable[[F], F]:
     return decorate
 
 
-def pattern(*names: str, fast: bool = True) -> Callable[[F], F]:
-    """Register the decorated pattern for ops of these names. The newest is tried first."""
+def pattern(*names: str, fast: bool = True, early: bool = False) -> Callable[[F], F]:
+    """Register the decorated pattern for ops of these names. The newest is tried first.
+
+    ``early`` patterns have a round of their own, so that the others see what they have rewritten.
+    """
 
     def decorate(function: F) -> F:
         for name in names:
-            PATTERNS.setdefault(name, []).insert(0, (function, fast))
+            (EARLY_PATTERNS if early else PATTERNS).setdefault(name, []).insert(0, (function, fast))
         return function
 
     return decorate

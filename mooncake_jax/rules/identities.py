@@ -16,7 +16,6 @@ linear("copy", lambda site, cotangent: [cotangent], masks=True)
 linear("stage", lambda site, cotangent: [cotangent], masks=True)
 # A checkpoint name marks the value, not its tangent.
 elementwise("name", lambda t, y, x: t, constant_slopes=True)
-elementwise("tie", None, lambda t, y, anchor, x: t, constant_slopes=True)
 
 
 @built_in("reverse", "optimization_barrier", masks=True, dependencies=one_to_one)

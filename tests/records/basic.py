@@ -44,6 +44,13 @@ def long_chain(x):
     return x
 
 
+def called_twice(x):
+    closed = jax.make_jaxpr(long_chain.__wrapped__)(x)
+    for primitive, jaxpr in [(primitives.call_p, closed.jaxpr), *[(primitives.closed_call_p, closed)] * 2]:
+        (x,) = primitive.bind(x, **primitive.get_bind_params({"call_jaxpr": jaxpr}))
+    return x
+
+
 RECORDS = [
     Record("add", lax.add, PAIRS, np.add, MISMATCHED),
     Record("add_any", primitives.add_jaxvals_p.bind, [(X, Y)], np.add),
@@ -65,7 +72,7 @@ RECORDS = [
         [(X,)],
     ),
     Record("stop_gradient", lambda x: x * jnp.sign(lax.stop_gradient(x)), [(X,)], np.abs),
-    Record("copy name", lambda x: checkpoint_name(jnp.copy(x), "x") ** 2, [(X,)], np.square),
+    Record("copy name stage", lambda x: checkpoint_name(lax.stage(jnp.copy(x)), "x") ** 2, [(X,)], np.square),
     Record(
         "optimization_barrier", lambda x, y: lax.mul(*lax.optimization_barrier((x, y, x))[:2]), [(X, Y)], np.multiply
     ),
@@ -90,6 +97,8 @@ RECORDS = [
     ),
     Record("dot_general", contract(((), ())), [(X, complex_normal(2))], np.multiply.outer, label="mixed"),
     Record("jit", lambda x: long_chain(long_chain(x)), [(uniform(0.5, 1, 3),)]),
+    # Later versions of JAX have eval_jaxpr under both of the older names.
+    Record("call closed_call eval_jaxpr", called_twice, [(uniform(0.5, 1, 3),)]),
     Record("remat2", jax.checkpoint(lambda x, y: jnp.sin(x * y) * x), [(X, Y)]),
     Record("custom_jvp_call", cube, [(X, Y)], lambda x, scale: scale * x**3),
     Record("custom_vjp_call", lambda x, y: sine_pair(x, y)[0], [(X, Y)], jax_differentiates=False),

@@ -13,8 +13,6 @@ from ...engine.site import Site
 from ...program.ir import Op
 from ...program.read import program_of
 
-_NAMES = ("checkpoint", "remat2")
-
 
 def _through_body(op: Op, context: Context) -> Sequence[int]:
     return dependencies(program_of(op.params["jaxpr"]), context)
@@ -30,7 +28,7 @@ def _is_saved(op: Op, policy: Callable[..., Any] | None) -> bool:
     return bool(verdict) and type(verdict).__name__ != "RecomputeType"
 
 
-@built_in("reverse", *_NAMES, masks=True, dependencies=_through_body)
+@built_in("reverse", "remat2", masks=True, dependencies=_through_body)
 def checkpoint_reverse(site: Site) -> Callable[..., Any]:
     adjoint = site.adjoint(program_of(site.params["jaxpr"]), site.active, site.cotangents or ())
     if site.context.linear:  # recomputing would tie the residuals to the tangents
@@ -43,7 +41,7 @@ def checkpoint_reverse(site: Site) -> Callable[..., Any]:
     return recompute(adjoint, may_repeat, barrier=barrier).as_rule()
 
 
-@built_in("forward", *_NAMES, dependencies=_through_body)
+@built_in("forward", "remat2", dependencies=_through_body)
 def checkpoint_forward(site: Site) -> Callable[..., Any]:
     """Still a checkpoint, for the sake of a reverse pass over this one."""
     rule = site.pushforward(program_of(site.params["jaxpr"]), site.active, site.wanted).as_rule()

@@ -9,3 +9,4 @@ from . import attention
 from . import saving
 from . import feed_forward
 from . import linalg
+from . import products
