@@ -10,47 +10,63 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..api.primitive import built_in_primitive
-from ..api.rules import frule, rrule, staged_frule
+from ..api.rules import Signature, frule, rrule, staged_frule, staged_rrule
 from ..engine.registry import BUILT_IN
 from . import _checks
 
 Operation = Callable[..., Array]
 
 
-def _elementwise(*partials: Operation) -> Callable[[Operation], Operation]:
-    """Make a primitive of a formula in arrays that broadcast together. Its result has the dtype of the first.
+def _elementwise(formula: Operation, partials: Sequence[Operation], straight: bool) -> Operation:
+    @built_in_primitive(elementwise=True)
+    @functools.wraps(formula)
+    def operation(*xs: Array) -> Array:
+        return formula(*map(_checks.widened, xs)).astype(xs[0].dtype)
+
+    def times_slope(partial: Operation, t: Array, xs: Sequence[Array]) -> Array:
+        return partial(*map(_checks.widened, (t, *xs)))
+
+    @staged_frule(operation, rules=BUILT_IN)
+    def partial_derivatives(sig: Signature) -> Callable[..., Any]:
+        def rule(xs: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+            y = operation(*xs)
+            terms = [
+                times_slope(partial, t, xs) for partial, t, active in zip(partials, tangents, sig.active) if active
+            ]
+            return y, jnp.broadcast_to(functools.reduce(operator.add, terms), y.shape).astype(y.dtype)
+
+        return rule
+
+    def slopes_from_arguments(sig: Signature) -> Callable[..., Any] | None:
+        """Keeps ``x`` rather than the slope, since the result can then be computed again instead of kept."""
+        shape = jnp.broadcast_shapes(*(arg.shape for arg in sig.args))
+        if any(active and arg.shape != shape for arg, active in zip(sig.args, sig.active)):
+            return sig.note("an argument is broadcast")
+
+        def rule(*xs: Array) -> tuple[Array, Callable[[Array], Any]]:
+            def pullback(dy: Array) -> tuple[Array | None, ...]:
+                each = zip(partials, xs, sig.active)
+                return tuple(times_slope(partial, dy, xs).astype(x.dtype) if on else None for partial, x, on in each)
+
+            return operation(*xs), pullback
+
+        return rule
+
+    if not straight:
+        staged_rrule(operation, rules=BUILT_IN)(slopes_from_arguments)
+    return operation
+
+
+def activation(*partials: Operation, straight: bool = False) -> Callable[[Operation], Operation]:
+    """Make a checked primitive of a formula in real arrays that broadcast together.
 
     ``partial(t, *xs)`` is ``t`` times the slope in one argument. Formula and partials see at least float32.
-    The pullback is the transpose of this forward rule, so it keeps only what multiplies ``t``, and knows that
-    ``unless`` discards elements.
+    For a function made of ``straight`` pieces the pullback is the transpose of the forward rule: that keeps only
+    which piece each element is on, and knows that ``unless`` discards elements.
     """
 
     def decorate(formula: Operation) -> Operation:
-        @built_in_primitive(elementwise=True)
-        @functools.wraps(formula)
-        def operation(*xs: Array) -> Array:
-            return formula(*map(_checks.widened, xs)).astype(xs[0].dtype)
-
-        @staged_frule(operation, rules=BUILT_IN)
-        def partial_derivatives(sig: Any) -> Callable[..., Any]:
-            def rule(xs: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
-                y, wide = operation(*xs), [_checks.widened(x) for x in xs]
-                each = zip(partials, tangents, sig.active)
-                terms = [partial(_checks.widened(t), *wide) for partial, t, active in each if active]
-                return y, jnp.broadcast_to(functools.reduce(operator.add, terms), y.shape).astype(y.dtype)
-
-            return rule
-
-        return operation
-
-    return decorate
-
-
-def activation(*partials: Operation) -> Callable[[Operation], Operation]:
-    """``_elementwise`` for users: arguments may be numbers, keywords or defaults, and are checked and promoted."""
-
-    def decorate(formula: Operation) -> Operation:
-        signature, operation = inspect.signature(formula), _elementwise(*partials)(formula)
+        signature, operation = inspect.signature(formula), _elementwise(formula, partials, straight)
 
         @functools.wraps(formula)
         def checked(*args: Any, **kwargs: Any) -> Array:

@@ -147,13 +147,13 @@ def relu(x: ArrayLike) -> Array:
     return jax.nn.relu(x)
 
 
-@activation(lambda t, x: unless((x <= 0) | (x >= 6), t))
+@activation(lambda t, x: unless((x <= 0) | (x >= 6), t), straight=True)
 def relu6(x: Array) -> Array:
     """``clip(x, 0, 6)``, with slope 0 at 0 and at 6."""
     return jnp.clip(x, 0, 6)
 
 
-@activation(lambda t, x: unless(jnp.abs(x) >= 1, t))
+@activation(lambda t, x: unless(jnp.abs(x) >= 1, t), straight=True)
 def hardtanh(x: Array) -> Array:
     """``clip(x, -1, 1)``, with slope 0 at -1 and at 1."""
     return jnp.clip(x, -1, 1)
@@ -163,13 +163,13 @@ def _ramp(x: Array) -> Array:
     return jnp.clip(x + 3, 0, 6) / 6
 
 
-@activation(lambda t, x: unless(jnp.abs(x) >= 3, t / 6))
+@activation(lambda t, x: unless(jnp.abs(x) >= 3, t / 6), straight=True)
 def hardsigmoid(x: Array) -> Array:
     """``clip((x + 3) / 6, 0, 1)``, with slope 0 at -3 and at 3."""
     return _ramp(x)
 
 
-@activation(lambda t, x, a: jnp.where(x > 0, t, t * a), lambda t, x, a: t * unless(x > 0, x))
+@activation(lambda t, x, a: jnp.where(x > 0, t, t * a), lambda t, x, a: t * unless(x > 0, x), straight=True)
 def leakyrelu(x: Array, a: ArrayLike = 0.01) -> Array:
     """``x`` above 0, else ``a * x``. The slope at 0 is ``a``."""
     return jnp.where(x > 0, x, a * x)
@@ -187,7 +187,7 @@ def rrelu(key: Array, x: ArrayLike, lo: ArrayLike = 1 / 8, hi: ArrayLike = 1 / 3
     return leakyrelu(x, (lo + width * draw.astype(_checks.widened(x).dtype)).astype(x.dtype))
 
 
-@activation(lambda t, x, theta: unless(x <= theta, t), lambda t, x, theta: jnp.zeros_like(t))
+@activation(lambda t, x, theta: unless(x <= theta, t), lambda t, x, theta: jnp.zeros_like(t), straight=True)
 def trelu(x: Array, theta: ArrayLike = 1.0) -> Array:
     """``x`` above ``theta``, else 0. At ``theta``, value and slope are 0. The derivative by ``theta`` is 0."""
     return unless(x <= theta, x)
@@ -196,6 +196,7 @@ def trelu(x: Array, theta: ArrayLike = 1.0) -> Array:
 @activation(
     lambda t, x, lambd: unless(jnp.abs(x) <= lambd, t),
     lambda t, x, lambd: unless(jnp.abs(x) <= lambd, -t * jnp.sign(x)),
+    straight=True,
 )
 def _softshrink(x: Array, lambd: Array) -> Array:
     return x - jnp.clip(x, -lambd, lambd)

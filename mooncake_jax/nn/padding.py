@@ -52,7 +52,9 @@ def _fill(name: str, x: ArrayLike, pad: Widths, val: ArrayLike, axis: Axes | Non
     if jnp.ndim(val) != 0:
         raise ValueError(f"{where}: val must be a scalar, but has shape {jnp.shape(val)}.")
     widths = _widths(where, pad, axis, x.ndim, range(x.ndim))
-    dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) or x.dtype == bool else jnp.result_type(x, val)
+    # ``val`` is rounded to the precision of ``x``, but never loses a fraction or an imaginary part.
+    widens = jnp.issubdtype(x.dtype, jnp.integer) or jnp.iscomplexobj(val)
+    dtype = jnp.result_type(x, val) if widens else x.dtype
     return lax.pad(x.astype(dtype), jnp.asarray(val).astype(dtype), [(low, high, 0) for low, high in widths])
 
 

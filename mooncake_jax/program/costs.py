@@ -58,6 +58,8 @@ def is_elementwise(op: Op) -> bool:
         body = op.body
     elif op.name == "custom_jvp_call":
         body = program_of(op.params["call_jaxpr"])
+    elif op.name == "mooncake_call":  # an mj.primitive
+        body = program_of(op.params["jaxpr"])
     elif op.name in CALLS:
         body = program_of(callee(op.name, op.params))
     else:

@@ -6,8 +6,9 @@ import pytest
 
 import mooncake_jax as mj
 from mooncake_jax import nn
+from mooncake_jax.rules.fast import feed_forward
 
-from ..helpers import assert_same
+from ..helpers import assert_same, equations
 from .oracle import agrees_with_torch, import_torch, normal, passes_every_check, saved_bytes
 
 KEY = jax.random.key(0)
@@ -150,9 +151,9 @@ def test_parameters_are_differentiable_and_broadcast():
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_the_pullback_keeps_one_array_at_most(name):
-    x = jax.ShapeDtypeStruct((1000,), "float32")
-    assert saved_bytes(getattr(nn, name), x) <= 4000 + 8
+def test_the_pullback_keeps_the_argument_or_a_mask(name):
+    straight = name in ("relu6", "hardtanh", "hardsigmoid", "leakyrelu", "trelu", "softshrink")
+    assert saved_bytes(getattr(nn, name), jax.ShapeDtypeStruct((1000,), "bfloat16")) <= (1000 if straight else 2000) + 8
 
 
 def test_discarded_values_do_not_touch_the_gradient():
@@ -212,3 +213,23 @@ def test_glu_rule():
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call(np.ones((2, 3), np.float32))
+
+
+def test_a_large_network_computes_its_activations_again():
+    x, w = jax.ShapeDtypeStruct((8192, 256), "float32"), jax.ShapeDtypeStruct((256, 256), "float32")
+    gradient = mj.grad(lambda w, x: nn.gelu(nn.gelu(nn.gelu(x @ w) @ w) @ w).sum())
+    assert any(eqn.primitive.name == "mooncake_ready" for eqn in equations(jax.make_jaxpr(gradient)(w, x)))
+
+
+def test_a_feed_forward_block_is_recognised(x64, monkeypatch):
+    monkeypatch.setattr(feed_forward, "_LEAST_BYTES", 2000)
+    monkeypatch.setattr(feed_forward, "_CHUNK_BYTES", 1000)
+    rng = np.random.default_rng(6)
+    args = normal(rng, 36, 3), normal(rng, 3, 10), normal(rng, 10), np.float64(0.3)
+
+    def loss(library):
+        return lambda x, w, b, alpha: jnp.sin(library.elu(library.gelu(x @ w + b), alpha) @ w.T).sum()
+
+    ours = mj.grad(loss(nn), (0, 1, 2, 3))
+    assert any(eqn.primitive.name == "scan" for eqn in equations(jax.make_jaxpr(ours)(*args)))
+    assert_same(jax.jit(ours)(*args), jax.jit(jax.grad(loss(jax.nn), (0, 1, 2, 3)))(*args), 1e-10, 1e-12)

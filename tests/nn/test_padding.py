@@ -74,7 +74,8 @@ def test_ways_to_give_the_widths(pad, widths, axis, shape):
     assert (y.shape, y.dtype) == (shape, "int32")
 
 
-def test_a_fraction_is_not_cut_to_fit_integers():
+def test_the_value_is_not_cut_to_fit():
+    assert nn.pad_constant(np.ones(1), (0, 1), 1j).tolist() == [1, 1j]
     assert nn.pad_constant(np.arange(2), 1, 0.5).tolist() == [0.5, 0, 1, 0.5]
 
 

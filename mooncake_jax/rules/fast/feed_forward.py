@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from ...engine.cotangents import Cotangent, Masked, dense, form_of, keep_live, masked, unmask
-from ...engine.registry import built_in, pattern
+from ...engine.registry import TARGET_PARAM, built_in, pattern
 from ...engine.site import Site
 from ...program.costs import is_elementwise
 from ...program.ir import Atom, Op, nbytes
@@ -74,6 +74,15 @@ def _as_layer(op: Op | None) -> tuple[Atom, Atom, bool] | None:
     return x, weights, right[0] == 1
 
 
+def _activation(op: Op) -> Callable[..., Any] | None:
+    """The ``mj.primitive`` that ``op`` calls, if it is a cheap elementwise function of arrays, as ``mj.nn``'s are."""
+    target = op.params.get(TARGET_PARAM)
+    if target is None or not target.elementwise or not is_elementwise(op):
+        return None
+    call, flat = op.params["call"], jax.tree.structure(((0,) * len(op.inputs), 0)).children()
+    return target if [call.in_tree, call.out_tree] == flat and not call.statics else None
+
+
 class _Block:
     """The wide values behind one, walked back to the products that begin them."""
 
@@ -111,7 +120,7 @@ class _Block:
             self.x = layer[0]
             return self._operand("product", layer[1], jnp.transpose if layer[2] else jnp.asarray)
         is_primitive = is_elementwise(op) and not op.has_jaxprs and op.name != "name"
-        function = op.eqn.primitive.bind if is_primitive else _STOCK_FUNCTIONS.get(jax_function(op))
+        function = op.eqn.primitive.bind if is_primitive else _STOCK_FUNCTIONS.get(jax_function(op)) or _activation(op)
         sources: Any = tuple(map(self.index, op.inputs)) if function else (None,)
         params = tuple(op.params.items()) if is_primitive else ()
         return None if None in sources else _Step("apply", sources, function, params)
