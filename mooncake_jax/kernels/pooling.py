@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -261,4 +262,7 @@ def _spread(dy: Array, window: Window, winner: Array | None) -> Array:
             terms.append(
                 jnp.where(tap >= 0 if winner is None else over_cells(winner, lag) == tap, over_cells(dy, lag), zero)
             )
-    return window.unpad(functools.reduce(jnp.add, terms).reshape(np.multiply(cells, window.stride).tolist()))
+    sharding = jax.typeof(dy).sharding  # which JAX cannot infer through a reshape that merges several pairs of axes
+    merged = np.multiply(cells, window.stride).tolist()
+    total = functools.reduce(jnp.add, terms)
+    return window.unpad(lax.reshape(total, merged, out_sharding=sharding if sharding.mesh.explicit_axes else None))

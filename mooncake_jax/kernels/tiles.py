@@ -76,6 +76,11 @@ def over_tiles(visit: _Visit, causal: bool | Array, shape: Shape, arrays: Any, s
     return lax.cond(causal, lambda: cover(causal=True), lambda: cover(causal=False))
 
 
+def overflows_tile(batch: int, queries: int, keys: int) -> bool:
+    """Whether even one head of this batch makes a tile much larger than it should be."""
+    return batch * min(queries, 2 * TILE_QUERIES) * keys > 2 * TILE_SCORES
+
+
 def has_staircase(queries: int, keys: int) -> bool:
     """Whether knowing that the attention is causal would save any work."""
     return _bands(queries, keys, causal=True)[0].width < keys

@@ -82,7 +82,7 @@ def global_maxpool(x: ArrayLike) -> Array:
     x = _checks.real(where, "x", x)
     rank = len(_spatial_axes(where, x))
     return lax.expand_dims(
-        _first_max(x.reshape(len(x), math.prod(x.shape[1:-1]), x.shape[-1]), axis=1), range(1, rank + 1)
+        _first_max(x.reshape(x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1]), axis=1), range(1, rank + 1)
     )
 
 

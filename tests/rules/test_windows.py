@@ -123,8 +123,8 @@ def test_any_reducer_with_both_dilations_and_a_start_that_is_not_neutral():
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_a_sharded_batch_needs_no_more_collectives(kind):
-    x = np.random.default_rng(0).standard_normal((4, 6, 3)).astype(np.float32)
-    window = simple(x.shape, (1, 3, 1), (1, 2, 1), ((0, 0), (1, 1), (0, 0)))
+    x = np.random.default_rng(0).standard_normal((4, 6, 4)).astype(np.float32)
+    window = simple(x.shape, (1, 3, 2), (1, 2, 2), ((0, 0), (1, 1), (0, 0)))
     assert_no_more_collectives(lambda x: pool("max", window)(x) * pool("sum", window)(x), x, kind=kind)
 
 

@@ -16,7 +16,7 @@ from ...engine.registry import built_in, pattern
 from ...engine.site import Site
 from ...kernels import attention as kernels
 from ...kernels.attention import Inputs, Scoring
-from ...kernels.tiles import has_staircase
+from ...kernels.tiles import has_staircase, overflows_tile
 from ...program.ir import Op
 from ...program.patterns import Graph, Rewrite, fused
 from .attention_structure import Roles, Weights, find_roles, find_weights, is_sealed
@@ -88,7 +88,6 @@ class _Match:
     def __init__(self, graph: Graph, second: Op, side: int, weights: Weights, roles: Roles) -> None:
         self.graph, self.second, self.weights, self.scores, self.roles = graph, second, weights, weights.scores, roles
         self.frame = second.inputs[side].aval
-        self.outer = [roles.batch_axis, *roles.head_axes]
         self.lengths = self.frame.shape[roles.query_axis], self.frame.shape[roles.key_axis]
 
         # Selecting the weights by the mask as well is how a query that sees no key is made zero.
@@ -107,6 +106,16 @@ class _Match:
         factors = [view for view, _ in (*self.query_factors, *weights.factors)]
         operands = [*self.scores.biases, *self.mask_operands, *self.dropout_operands, *factors]
         self.views = list(dict.fromkeys([roles.query, roles.key, roles.value, *operands]))
+        if roles.batch_axis is not None and self._should_split_batch(operands):
+            self.roles = dataclasses.replace(roles, batch_axis=None, head_axes=(roles.batch_axis, *roles.head_axes))
+        self.outer = [self.roles.batch_axis, *self.roles.head_axes]
+
+    def _should_split_batch(self, operands: Sequence[View]) -> bool:
+        """A large batch that cannot be sharded is taken as more heads, unless that would repeat a large operand."""
+        roles, pair = self.roles, {self.roles.query_axis, self.roles.key_axis}
+        repeated = [view for view in operands if pair < view.span < pair | {roles.batch_axis, *roles.head_axes}]
+        batch = self.frame.shape[roles.batch_axis]
+        return jax.device_count() == 1 and not repeated and overflows_tile(batch, *self.lengths)
 
     def _formula(self, conditions: Sequence[tuple[View, bool]], operands: list[View]) -> Formula | None:
         """That they all hold, taken apart until no operand has an entry for each pair of query and key."""

@@ -66,8 +66,8 @@ def assert_no_more_collectives(function, x, *weights, kind="Auto"):
         for got, want in zip(*(jax.tree.leaves(each(*args)) for each in compiled)):
             np.testing.assert_allclose(got, want, rtol=1e-3, atol=1e-4 * np.abs(np.asarray(want)).max())
     ours, theirs = (re.findall(r" (all-\w+|collective-permute|reduce-scatter)\(", each.as_text()) for each in compiled)
-    assert set(ours) <= set(theirs)
-    assert len(ours) <= len(theirs)
+    assert set(ours) <= set(theirs), (ours, theirs)
+    assert len(ours) <= len(theirs), (ours, theirs)
 
 
 def cuda_module(function, *args):

@@ -103,6 +103,37 @@ def test_agrees_with_the_plain_rules(name, x64):
     assert_same(*fast_and_plain(function, *args), atol=1e-5 if "jax.nn" in name or "grouped" in name else 1e-10)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_random_layouts(seed):
+    """Every axis has the same length, so that mistaking one for another would raise no error."""
+    rng = np.random.default_rng(seed)
+    shuffled = lambda axes: "".join(rng.permutation(list(axes)))
+    batch, group = "bh"[: rng.integers(3)], "g"[: rng.integers(2)]
+    q, k, v, scores, out = (shuffled(batch + own) for own in (group + "qd", "kd", "ke", group + "qk", group + "qe"))
+    bias, mask = ([3 if rng.random() < 0.6 else 1 for _ in scores] for _ in range(2))
+    mask, first, second = rng.random(mask) < 0.8, *rng.choice([1, -1], 2)
+
+    def product(operands, axes, result, order):
+        return jnp.einsum(f"{','.join(axes[::order])}->{result}", *operands[::order])
+
+    def function(query, key, value, bias):
+        logits = jnp.where(mask, product((query, key), (q, k), scores, first) + bias, -20.0)
+        return product((jax.nn.softmax(logits, scores.index("k")), value), (scores, v), out, second)
+
+    args = normal(*([3] * len(axes) for axes in (q, k, v)), bias, dtype=np.float32)
+    assert strategy(function, *args) is not None
+    assert_same(*fast_and_plain(function, *args), atol=2e-5)
+
+
+def test_a_large_batch_is_split_where_there_is_one_device(monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    visible = np.arange(T) < np.arange(2, 11)[:, None, None, None]
+    function = lambda q, k, v, bias: attend(q, k, v, lambda scores: jnp.where(visible, scores + bias, -1e30))
+    args = normal(*[(9, T, 2, D)] * 3, (2, 1, T), dtype=np.float32)
+    assert "f32[1,18,10,3]" in str(mj.explain(weighted(function), *args))
+    assert_same(*fast_and_plain(function, *args), atol=2e-5)
+
+
 def test_a_mask_that_is_data_is_inspected_at_run_time():
     def function(q, k, v, mask):
         return masking(lax.stop_gradient(mask) > 0)(q, k, v)
