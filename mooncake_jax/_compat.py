@@ -475,3 +475,33 @@ def lower_host_call(ctx: Any, function: Callable[..., Any], operands: Sequence[A
 def forget_failed_callbacks() -> None:
     """Otherwise ``jax.effects_barrier``, which also runs at exit, raises a callback's error a second time."""
     dispatch.runtime_tokens.output_runtime_tokens.clear()
+
+
+# This version's XLA compiles a loop to one CPU kernel only if a step touches under 1 KiB. Later ones allow far more.
+SMALL_LOOPS_NEED_MARKING = jax.__version_info__ < (0, 11)
+
+
+def prune_call(used_outputs: list[bool], eqn: Eqn) -> tuple[list[bool], Eqn | None]:
+    """JAX's dead-code rule for a pure primitive that calls its closed ``jaxpr`` parameter."""
+    if not any(used_outputs):
+        return [False] * len(eqn.invars), None
+    jaxpr, used_inputs = pe.dce_jaxpr(open_jaxpr(eqn.params["jaxpr"]), used_outputs)
+    inputs = [var for var, used in zip(eqn.invars, used_inputs) if used]
+    outputs = [var for var, used in zip(eqn.outvars, used_outputs) if used]
+    return used_inputs, eqn.replace(invars=inputs, outvars=outputs, params={"jaxpr": core.ClosedJaxpr(jaxpr, ())})
+
+
+dead_code_rules = pe.dce_rules
+
+
+@contextlib.contextmanager
+def as_constants(tracers: Sequence[Any]) -> Any:
+    """Let a trace take these tracers as constants, to be replaced afterwards, even if their own has finished."""
+    finished = [tracer._trace for tracer in tracers if tracer is not None and not tracer._trace.is_valid()]
+    for trace in finished:
+        trace._invalidated = False
+    try:
+        yield
+    finally:
+        for trace in finished:
+            trace._invalidated = True

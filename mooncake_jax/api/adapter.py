@@ -62,9 +62,14 @@ class Adapter:
         return functools.partial(function, **params)
 
     def results(self, result: Any) -> list[Any]:
-        if self.target is None and isinstance(result, tuple) and self.site.op.multiple_results:
-            result = list(result)
-        return rule_checks.result_leaves(self.check, result, self.out_tree, self.call.out_avals)
+        return rule_checks.result_leaves(self.check, self._as_output(result), self.out_tree, self.call.out_avals)
+
+    def tangents(self, tangent: Any) -> list[Any]:
+        return rule_checks.tangent_leaves(self.check, self._as_output(tangent), self.out_tree, self.call.out_avals)
+
+    def _as_output(self, returned: Any) -> Any:
+        """A tuple will do for the list of a JAX primitive's results."""
+        return list(returned) if self.target is None and isinstance(returned, tuple) else returned
 
     def reverse(self, rrule: Function, finished: Callable[[], None]) -> Function:
         """The engine's reverse rule. ``finished`` is called once the user's code has run."""
@@ -81,10 +86,8 @@ class Adapter:
             def pull(cotangents: Sequence[Any]) -> list[Any]:
                 pulled = pullback(self.out_tree.unflatten(map(dense, cotangents, self.call.out_avals)))
                 finished()
-                return [
-                    *[None] * self.skipped,
-                    *rule_checks.cotangent_leaves(self.check, pulled, self.in_tree, self.avals),
-                ]
+                leaves = rule_checks.cotangent_leaves(self.check, pulled, self.in_tree, self.avals)
+                return [*[None] * self.skipped, *leaves]
 
             return self.results(result), pull
 
@@ -102,11 +105,7 @@ class Adapter:
             returned = frule(self.in_tree.unflatten(primals[self.skipped :]), self.in_tree.unflatten(given))
             finished()
             result, tangent = self.check.pair(returned, "(result, tangent)")
-            if self.target is None and isinstance(tangent, tuple) and self.site.op.multiple_results:
-                tangent = list(tangent)
-            return self.results(result), rule_checks.tangent_leaves(
-                self.check, tangent, self.out_tree, self.call.out_avals
-            )
+            return self.results(result), self.tangents(tangent)
 
         rule = flat if self._is_self_contained else self._forward_in_scope(flat)
         for batching in self.call.batchings:
@@ -131,7 +130,8 @@ class Adapter:
             return self.results(body(*self.in_tree.unflatten(operands[self.skipped :])))
 
         def in_scope(*operands: Any) -> list[Any]:
-            jaxpr, consts = _compat.trace_to_jaxpr(flat, [jax.typeof(operand) for operand in operands])
+            with self._closure_usable():
+                jaxpr, consts = _compat.trace_to_jaxpr(flat, [jax.typeof(operand) for operand in operands])
             return _compat.eval_jaxpr(jaxpr, [self._current(const, operands) for const in consts], *operands)
 
         return functools.reduce(lambda inner, batching: batching.function(inner), self.call.batchings, in_scope)
@@ -179,6 +179,9 @@ class Adapter:
             )
         return flags if any(flags) else []
 
+    def _closure_usable(self) -> Any:
+        return _compat.as_constants([reference() for reference in self.call.closed_over])
+
     def _current(self, const: Any, operands: Sequence[Any]) -> Any:
         """A rule runs late, so what it closes over may be tracers of a finished trace: find what they stand for."""
         for reference, operand in zip(self.call.closed_over, operands):
@@ -200,17 +203,18 @@ class Adapter:
         def rule(*operands: Any) -> tuple[list[Any], Function]:
             site = self._example_site()
             site.cotangents = [dense_form(aval) if flag else None for aval, flag in zip(site.out_avals, site.wanted)]
-            adjoint = contract.trace_reverse_rule(flat, self.rule, site)
+            with self._closure_usable():
+                adjoint = contract.trace_reverse_rule(flat, self.rule, site)
             outputs, residuals = adjoint.run_forward(*operands, run=self._in_scope(adjoint.forward, operands))
-            return outputs, lambda given: adjoint.run_reverse(
-                residuals, given, self._in_scope(adjoint.reverse, operands)
-            )
+            reverse = self._in_scope(adjoint.reverse, operands)
+            return outputs, lambda given: adjoint.run_reverse(residuals, given, reverse)
 
         return rule
 
     def _forward_in_scope(self, flat: Function) -> Function:
         def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-            pushforward = contract.trace_forward_rule(flat, self.rule, self._example_site())
+            with self._closure_usable():
+                pushforward = contract.trace_forward_rule(flat, self.rule, self._example_site())
             run = self._in_scope(pushforward.program, primals)
             return pushforward.split(run(*primals, *jax.tree.leaves(list(tangents))))
 

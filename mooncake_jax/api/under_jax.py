@@ -25,13 +25,14 @@ from ..engine.registry import BUILT_IN, TARGET_PARAM, Rule, register
 from ..engine.reverse import derive_adjoint
 from ..engine.site import Site
 from ..errors import MooncakeError
-from ..program.ir import Atom, Const, Op, Program, prune, rename
+from ..program.ir import Atom, Program, prune
 from ..program.lazy import is_eager
 from ..program.read import read
 from ..program.stage import stage
 from .batching import Batching, ignores_axis
 from .call import bind_program, call_p
 from .traced import platform_of
+from .zero_seeds import without_zero_terms
 
 linear_p = _compat.Primitive("mooncake_linear")
 linear_p.multiple_results = True
@@ -124,7 +125,9 @@ class _Derivative:
         )
 
     def pull(self, known: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Any]:
-        reverse = _without_seeds(self.adjoint, [cotangent is None for cotangent in cotangents], self.context)
+        residuals = [False] * len(self.adjoint.residuals)
+        zero, nonzero = ([*residuals, *((c is None) == flag for c in cotangents)] for flag in (True, False))
+        reverse = without_zero_terms(self.adjoint.reverse, zero, nonzero, self.context)
         seeds = [zeros(var.aval) if c is None else c for c, var in zip(cotangents, self.adjoint.seeds)]
         pulled = self.adjoint.tree.unflatten(self.run(reverse, *self._residuals(known), *seeds))
         return _chosen(self._watch(known).cotangents(pulled, seeds), self.active)
@@ -145,30 +148,6 @@ def _transposed(program: Program, known: Sequence[Any], cotangents: Sequence[Any
     args = [zeros(aval) if x is None else x for x, aval in zip(known, program.in_avals)]
     saved = _without_effects(adjoint.forward, adjoint.saved).run(*args)
     return adjoint.reverse.run(*(args[index] for index in adjoint.kept), *saved, *jax.tree.leaves(list(cotangents)))
-
-
-def _without_seeds(adjoint: Adjoint, is_zero: Sequence[bool], context: Context) -> Program:
-    """The reverse pass without the terms that come from zero seeds alone.
-
-    An auxiliary output is known as such only now. Its slopes may be infinite, and would turn its zero into NaN.
-    """
-    program = adjoint.reverse
-    if not any(is_zero):
-        return program
-    residuals = [False] * len(adjoint.residuals)
-    dead = active_variables(program, [*residuals, *is_zero], context)
-    # A linear context follows every dependence, even through a comparison.
-    dead -= active_variables(program, [*residuals, *(not flag for flag in is_zero)], context.replace(linear=True))
-    names: dict[Atom, Atom] = {}
-    ops: list[Op] = []
-    for op in program.ops:
-        live = [atom for atom in op.inputs if atom not in dead]
-        if op.name in ("add", "add_any") and len(live) == 1 and live[0].aval.shape == op.outputs[0].aval.shape:
-            names[op.outputs[0]] = names.get(live[0], live[0])
-        else:
-            ops.extend(rename([op], names))
-    outputs = [Const(a.aval, zeros(a.aval)) if a in dead else names.get(a, a) for a in program.outputs]
-    return Program(program.inputs, ops, outputs).pruned()
 
 
 def _context(config: Config | None, values: Sequence[Any]) -> Context:

@@ -63,10 +63,39 @@ def test_python_may_branch_on_values_outside_jit():
     assert (jax.grad(f)(2.0), jax.grad(f)(-2.0), f(2.0)) == (4, 3, 4)
 
 
-def test_an_auxiliary_output_with_an_infinite_slope_is_harmless():
-    f = mj.differentiable(lambda x, y: (jnp.sum(x * x), (jnp.log(x), jnp.sqrt(y))))
-    gradient, _ = jax.jit(jax.grad(f, (0, 1), has_aux=True))(np.float32([0, 1]), 0.0)
+def with_infinite_aux(x, y):
+    return jnp.sum(x * x), (jnp.log(x), jnp.sqrt(y))
+
+
+def on_each_platform(x, y):
+    square = mj.primitive(jnp.square)
+    mj.staged_rrule(square)(lambda sig: sig.note(sig.platform))
+    return square(x).sum(), (jnp.log(x), jnp.sqrt(y))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        with_infinite_aux,
+        on_each_platform,
+        lambda x, y: lax.cond(y == 0, with_infinite_aux, lambda x, y: (y, (x, y)), x, y),
+        lambda x, y: lax.scan(lambda total, x: (total + x * x, jnp.log(x)), 0.0, x),
+        jax.checkpoint(with_infinite_aux),
+    ],
+    ids=["plain", "platforms", "cond", "scan", "checkpoint"],
+)
+def test_an_auxiliary_output_with_an_infinite_slope_is_harmless(f):
+    gradient, _ = jax.jit(jax.grad(mj.differentiable(f), (0, 1), has_aux=True))(np.float32([0, 1]), 0.0)
     assert_same(gradient, (np.float32([0, 2]), np.float32(0)))
+
+
+def test_an_auxiliary_output_that_a_loop_also_feeds_on():
+    def f(x):
+        (total, last), _ = lax.scan(lambda c, x: ((c[0] + c[1] * x, jnp.sin(c[1] + x)), None), (0.0, x[0]), x)
+        return total, last
+
+    got, want = jax.jit(lambda x: [jax.grad(g, has_aux=True)(x) for g in (mj.differentiable(f), f)])(X)
+    assert_same(got, want)
 
 
 def test_every_order_and_mode_is_ours():

@@ -177,7 +177,8 @@ def test_closing_over_traced_values(engine, mode):
             mj.frule(scaled)(lambda xs, ts: (scaled(*xs), ts[0] * scale))
         return jax.vmap(scaled)(x)
 
-    assert_same(derivatives(engine, jax.jit(f)), derivatives(jax, lambda x, w: x * jnp.exp(w)))
+    mapped = jax.jit(jax.vmap(f, (1, 0), 1))
+    assert_same(derivatives(engine, mapped), derivatives(jax, lambda x, w: x * jnp.exp(w)))
 
 
 @ENGINES
