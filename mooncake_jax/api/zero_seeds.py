@@ -54,7 +54,7 @@ def _inside(op: Op, dead: set[Atom], live: set[Atom], context: Context) -> Op:
 
     if op.name == "cond":
         changes: dict[str, Any] = {"branches": tuple(simplified(branch, 1) for branch in op.params["branches"])}
-    elif op.name in ("scan", "jit"):
+    elif op.name in ("scan", "jit", "mooncake_one_kernel"):
         changes = {"jaxpr": simplified(op.params["jaxpr"])}
     else:
         return op
