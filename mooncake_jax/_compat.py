@@ -478,7 +478,7 @@ def forget_failed_callbacks() -> None:
 
 
 # This version's XLA compiles a loop to one CPU kernel only if a step touches under 1 KiB. Later ones allow far more.
-SMALL_LOOPS_NEED_MARKING = jax.__version_info__ < (0, 11)
+CPU_LOOPS_NEED_HELP = jax.__version_info__ < (0, 11)
 
 
 def prune_call(used_outputs: list[bool], eqn: Eqn) -> tuple[list[bool], Eqn | None]:
@@ -488,7 +488,8 @@ def prune_call(used_outputs: list[bool], eqn: Eqn) -> tuple[list[bool], Eqn | No
     jaxpr, used_inputs = pe.dce_jaxpr(open_jaxpr(eqn.params["jaxpr"]), used_outputs)
     inputs = [var for var, used in zip(eqn.invars, used_inputs) if used]
     outputs = [var for var, used in zip(eqn.outvars, used_outputs) if used]
-    return used_inputs, eqn.replace(invars=inputs, outvars=outputs, params={"jaxpr": core.ClosedJaxpr(jaxpr, ())})
+    params = {**eqn.params, "jaxpr": core.ClosedJaxpr(jaxpr, ())}
+    return used_inputs, eqn.replace(invars=inputs, outvars=outputs, params=params)
 
 
 dead_code_rules = pe.dce_rules

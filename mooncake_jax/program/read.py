@@ -11,8 +11,9 @@ from .._compat import Eqn, Jaxpr
 from .ir import Atom, Const, Op, Program, Var, splice
 from .refs import without_refs
 
+CPU_FORM = "mooncake_cpu_form"
 # The primitives that only call a jaxpr, and the parameter that holds it.
-CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "call": "call_jaxpr", "eval_jaxpr": "jaxpr"}
+CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "call": "call_jaxpr", "eval_jaxpr": "jaxpr", CPU_FORM: "jaxpr"}
 FUSED = "mooncake_fused"
 
 # Inlining lets patterns see through calls. The limits keep nested, shared calls from unfolding exponentially.

@@ -30,6 +30,6 @@ def in_place(x):
 RECORDS = [
     Record("cond", branches, [(X, normal(3, seed=1), np.int32(1))]),
     Record("scan unmasked", recurrent, [(normal(32), normal(32, 32) / 6, normal(3, 32))]),
-    Record("scan mooncake_in_order", in_place, [(complex_normal(64),)]),
+    Record("scan mooncake_in_order mooncake_cpu_form", in_place, [(complex_normal(64),)]),
     Record("while", repeated, [(X, 0.7, jnp.int32(3))], jax_differentiates=False),
 ]

@@ -21,6 +21,7 @@ from ...program.read import program_of
 from ..indexing.places import Part, is_small_part
 from .loops.in_place import in_place
 from .loops.loop import PASSES, is_nested
+from .loops.older_xla import in_cpu_form
 from .loops.passing import passing
 from .loops.saving import save_little
 
@@ -39,8 +40,11 @@ def _through_branches(op: Op, context: Context) -> list[int]:
 def _switch(site: Site, index: Any, function: Callable[..., Any], *args: Any) -> Any:
     """``function(index, *args)``, with a Python integer for the index."""
     branches = [functools.partial(function, number) for number in range(len(site.params["branches"]))]
-    calls = [functools.partial(in_place(branch) if is_nested(site) else branch, *args) for branch in branches]
-    return _compat.switch(index, calls, site.params.get("branches_platforms"))
+    platforms = site.params.get("branches_platforms")
+    if not is_nested(site):
+        return _compat.switch(index, [functools.partial(branch, *args) for branch in branches], platforms)
+    calls = [functools.partial(in_place(branch), *args) for branch in branches]
+    return in_cpu_form(site, _compat.switch, index, calls, platforms)
 
 
 @built_in("forward", "cond", dependencies=_through_branches)

@@ -104,10 +104,11 @@ def shared_values_vary_first(op: Op, graph: Graph) -> Rewrite | None:
     return Rewrite(op.inputs, program.run)
 
 
-@built_in("reverse", "pvary")
+@built_in("reverse", "pvary", forward=lambda site: None)  # or forward mode would be derived from this, and raise
 def no_sum_where_devices_diverge(site: Site) -> None:
-    for op, _ in site.context.enclosing:
-        if axes := tuple(_divergent_axes(op).intersection(site.params["axes"])):
+    for op, rule in site.context.enclosing:
+        # A fast rule has moved ops out of its loop. Those that stayed are enclosed by the loop once more.
+        if not rule.fast and (axes := tuple(_divergent_axes(op).intersection(site.params["axes"]))):
             raise MissingRuleError(
                 f"A value that all devices hold is used{site.where}, inside a {op.name} that each device takes in its "
                 "own way, where its cotangent cannot be summed over them. Before that, replace the value by "

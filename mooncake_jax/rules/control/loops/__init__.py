@@ -7,5 +7,6 @@ passes forwards and backwards. The other modules each keep one cost down, and sa
 # ruff: noqa: F401, I001
 from . import scan
 from . import while_loop
+from . import flattening
 from . import hoisting
 from . import counted

@@ -22,8 +22,7 @@ _WORTH_REUSING = 2**17
 class Body:
     """``function(invariants, carry, xs) -> (carry, ys)`` on pytrees, traced once on avals.
 
-    What depends only on ``invariants`` is computed before the loop, and writes to arrays stay in place. A loop that
-    ``may_be_empty`` keeps its inner loops, which need not end if it never starts.
+    What depends only on ``invariants`` is computed before the loop, and writes to arrays stay in place.
     """
 
     def __init__(self, function: Callable[..., Any], invariants: Any, carry: Any, xs: Any, may_be_empty: bool) -> None:
@@ -31,7 +30,7 @@ class Body:
         count, self._carry_count = (len(jax.tree.leaves(tree)) for tree in (invariants, carry))
 
         def find_fixed() -> list[Op]:
-            return invariant_ops(program, program.inputs[:count], lambda op: not (may_be_empty and op.has_jaxprs))
+            return invariant_ops(program, program.inputs[:count], lambda op: not may_be_empty or is_harmless(op))
 
         invariant = {*program.inputs[:count], *(var for op in find_fixed() for var in op.outputs)}
         program = with_weights_laid_out(program, invariant)
@@ -130,6 +129,11 @@ def invariant_ops(program: Program, invariants: Any, allowed: Callable[[Op], boo
         else:
             varying.update(op.outputs)
     return found
+
+
+def is_harmless(op: Op) -> bool:
+    """Whether a pure op may run although the loop that it was in never does: it cannot fail, or go on for ever."""
+    return is_elementwise(op) or not (op.has_jaxprs or op.name in ("pure_callback", "ffi_call") or op.body)
 
 
 def is_free(op: Op) -> bool:

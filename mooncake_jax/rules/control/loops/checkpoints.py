@@ -24,6 +24,7 @@ from ....engine.cotangents import zeros
 from ....engine.site import Site
 from ....errors import LoopMemoryError
 from .hints import batch_max, unless_finished
+from .older_xla import in_cpu_form
 from .step import Step, step_number
 
 _KB, _MB = 2**10, 2**20
@@ -121,6 +122,7 @@ class Reversal:
 
     def __init__(self, step: Step, invariants: Any, count: Any) -> None:
         self.step, self.invariants, self.count, self.steps = step, invariants, count, batch_max(count)
+        self._while = functools.partial(in_cpu_form, step.site, lax.while_loop)
         self._pull = step.reverse().given(invariants)
 
     def pull(self, first: Any, stop: Any, tape: Sequence[Any], totals: Any) -> Any:
@@ -130,7 +132,7 @@ class Reversal:
             (number, totals), _ = self._pull(state, load(tape, state[0] - 1 - first))
             return number, unless_finished(number >= self.count, totals, state[1])
 
-        return lax.while_loop(lambda state: state[0] > first, pull_one, (stop, totals))[1]
+        return self._while(lambda state: state[0] > first, pull_one, (stop, totals))[1]
 
     def pull_all(self, plan: Plan, initial: Sequence[Any], ring: Any, totals: Any) -> Any:
         """Reverse every step, given the ``ring`` from the first pass, or else only the ``initial`` snapshot."""
@@ -148,7 +150,7 @@ class Reversal:
                 new = unless_finished(number >= self.count, new, snapshot)
                 return following, new, store(tape, number - first, taped)
 
-            return lax.while_loop(lambda state: state[0] < last, run_one, (first, snapshot, tape))
+            return self._while(lambda state: state[0] < last, run_one, (first, snapshot, tape))
 
         def push(end: Any, state: Any) -> Any:
             depth, starts, stack = state
@@ -169,7 +171,7 @@ class Reversal:
             start = step_number(0) if snapshots is None else (end - 1) // spacing * spacing
             snapshot = initial if snapshots is None else load(snapshots, start % plan.ring)
             pushed = step_number(0), starts.at[0].set(start), store(stack, 0, snapshot)
-            return lax.while_loop(lambda state: state[0] > start, pull_block, (end, pushed, tape, totals))
+            return self._while(lambda state: state[0] > start, pull_block, (end, pushed, tape, totals))
 
         stack = step_number(0), jnp.zeros(plan.stack, blocks.dtype), allocate(avals, plan.stack)
         state = blocks, stack, allocate([var.aval for var in self.step.taped], plan.block), totals

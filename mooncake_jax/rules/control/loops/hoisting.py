@@ -13,18 +13,16 @@ from typing import Any
 import jax
 from jax import lax
 
-from ....engine.cotangents import is_differentiable
 from ....engine.registry import built_in, has_user_rule
 from ....engine.site import Site
 from ....kernels.fusion import fence
-from ....program.ir import Atom, Op, Program, Var, dependents, free_variables, nbytes, prune, rename, splice
-from ....program.patterns import rewrite
+from ....program.ir import Atom, Op, Program, Var, dependents, free_variables, nbytes, prune
 from ....program.stage import stage
-from ...indexing.narrowing import narrow_read
-from .body import invariant_ops, is_free
+from .body import invariant_ops, is_free, is_harmless
 from .checkpoints import describe_bytes
-from .loop import LOOPS, PASSES, Loop, loop_dependencies, strides
-from .passing import passing
+from .loop import LOOPS, Loop, loop_dependencies, strides
+from .passing import replace_ops
+from .restating import differentiate_instead, narrowed
 from .saving import is_cheap
 from .weights import split_joined_products, weights_of
 
@@ -44,8 +42,7 @@ def hoist_from_loop(site: Site) -> Callable[..., Any] | None:
         site.note(f"these stack {describe_bytes(parts.stacked_bytes)}")
         config = dataclasses.replace(site.config, loop_memory=budget - parts.stacked_bytes)
         site.context = site.context.replace(config=config)
-    program = passing(parts.program(site.op), site.params.get(PASSES, ()))
-    return site.adjoint(program, site.active, site.cotangents or ()).as_rule()
+    return differentiate_instead(site, parts.program(site.op))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +61,8 @@ class _Parts:
         loop = Loop.of(op)
         if loop.length == 0 or has_user_rule(op, site.config):
             return None
-        body = _with_inner_loops_hoisted(_narrowed(loop.body, site), site)
+        # A view that moved out instead of being read through would be made at each step of an outer loop.
+        body = _with_inner_loops_hoisted(narrowed(loop.body, site), site)
         invariants = [*range(loop.const_count), *(i for i, stride in strides(body, loop).items() if not stride)]
         parts = _Parts._fixed(dataclasses.replace(loop, body=body), invariants)
         if budget and not loop.may_be_empty and loop.length > 1:
@@ -77,7 +75,7 @@ class _Parts:
     @staticmethod
     def _fixed(loop: Loop, invariants: Sequence[int]) -> _Parts:
         given = [loop.body.inputs[index] for index in invariants]
-        fixed = invariant_ops(loop.body, given, lambda op: not loop.may_be_empty or is_cheap(op) or not op.has_jaxprs)
+        fixed = invariant_ops(loop.body, given, lambda op: not loop.may_be_empty or is_harmless(op))
         return _Parts(loop, invariants, [op for op in fixed if not is_free(op)])
 
     @property
@@ -179,29 +177,15 @@ def _evaluate(
     return dict(zip(outputs, Program(inputs, needed, list(outputs)).run(*(given[var] for var in inputs))))
 
 
-def _narrowed(body: Program, site: Site) -> Program:
-    """``body`` reading elements directly. A view that moved out instead would be made at each step of an outer loop."""
-    if any(has_user_rule(op, site.config) for op in body.ops):
-        return body
-    if "narrowed" not in body.memo:
-        floats = {var for op in body.ops for var in op.outputs if is_differentiable(var.aval)}
-        found = rewrite(body, floats, lambda op, graph: narrow_read(op, graph) if op.name == "dynamic_slice" else None)
-        body.memo["narrowed"] = None if found is body else found
-    return body.memo["narrowed"] or body
-
-
 def _with_inner_loops_hoisted(body: Program, site: Site) -> Program:
     """``body``, with what is invariant in its own loops moved out of them, from where it may move further."""
+
+    def hoisted(op: Op) -> Program | None:
+        parts = _Parts.of(op, site, budget=0) if op.name in LOOPS else None
+        return None if parts is None else parts.program(op)
+
     key = ("hoisted", site.context.key)
     if key not in body.memo:
-        ops: list[Op] = []
-        names: dict[Atom, Atom] = {}
-        for op in body.ops:
-            (renamed,) = rename([op], names)
-            parts = _Parts.of(op, site, budget=0) if op.name in LOOPS else None
-            if parts is None:
-                ops.append(renamed)
-            else:
-                names.update(zip(op.outputs, splice(ops, parts.program(op), renamed.inputs, op.source)))
-        body.memo[key] = Program(body.inputs, ops, [names.get(atom, atom) for atom in body.outputs]) if names else None
+        found = replace_ops(body, hoisted)
+        body.memo[key] = None if found is body else found
     return body.memo[key] or body

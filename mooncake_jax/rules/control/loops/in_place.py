@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from ....program.ir import Atom, Op, Program, Var, nbytes, rename, splice
-from ....program.read import program_of
+from ....program.read import CPU_FORM, program_of
 from ....program.stage import stage
 from ...indexing.places import is_small_part
 from .hints import in_order
@@ -33,6 +33,8 @@ def written_by(op: Op) -> Sequence[Atom]:
     if op.name in WRITES:
         whole, part = op.inputs[0], op.inputs[1 if op.name == "dynamic_update_slice" else 2]
         return [whole] if is_large(whole) and is_small_part(part.aval.size, whole.aval.size) else []
+    if op.name == CPU_FORM:
+        return [op.inputs[index] for index in written_inputs(program_of(op.params["jaxpr"]))]
     if op.name not in (*LOOPS, "cond") or not any(map(is_large, op.inputs)):
         return []
     if op.name in LOOPS:
@@ -52,6 +54,26 @@ def written_inputs(program: Program) -> list[int]:
                 written.update(atom for atom, var in zip(op.inputs, op.outputs) if var in written)
         program.memo["written"] = [index for index, var in enumerate(program.inputs) if var in written]
     return program.memo["written"]
+
+
+def origins(op: Op) -> dict[int, int]:
+    """For each result that is an operand, perhaps changed in place, the position of that operand."""
+    if op.name in LOOPS:
+        return dict(enumerate(Loop.of(op).carried))
+    if op.name == "cond":
+        each = (_origins_within(program_of(branch)) for branch in op.params["branches"])
+        return {result: 1 + operand for found in each for result, operand in found.items()}
+    if op.name == CPU_FORM:
+        return _origins_within(program_of(op.params["jaxpr"]))
+    return {index: index for index in range(len(op.outputs)) if op.name in (*WRITES, "mooncake_in_order")}
+
+
+def _origins_within(program: Program) -> dict[int, int]:
+    sources: dict[Atom, int] = {var: index for index, var in enumerate(program.inputs)}
+    for op in program.ops:
+        pairs = ((op.outputs[result], op.inputs[operand]) for result, operand in origins(op).items())
+        sources.update({new: sources[old] for new, old in pairs if old in sources})
+    return {index: sources[atom] for index, atom in enumerate(program.outputs) if atom in sources}
 
 
 def in_place(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,7 +5,7 @@ start one from zeros at every outer step. So it is made to return that array too
 the one it returned. The cotangent of that extra output is then the buffer so far, and the inner loop goes on with it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from .... import _compat
 from ....engine.cotangents import is_differentiable
@@ -21,7 +21,7 @@ _INLINED_OPS = 5000
 def read_by_loops(program: Program) -> list[int]:
     """The positions of the large inputs that a loop in ``program`` takes as constants."""
     if "read by loops" not in program.memo:
-        read = {op.inputs[index] for op in _opened(program).ops for index in _passable(op)}
+        read = {op.inputs[index] for op in opened(program).ops for index in _passable(op)}
         program.memo["read by loops"] = [index for index, var in enumerate(program.inputs) if var in read]
     return program.memo["read by loops"]
 
@@ -30,15 +30,15 @@ def passing(program: Program, passed: Sequence[int]) -> Program:
     """``program`` with arrays passed through its loops, and returning, last, its inputs at the positions ``passed``."""
     key = ("passing", *passed)
     if key not in program.memo:
-        opened = _opened(program)
+        flat = opened(program)
         ops: list[Op] = []
         names: dict[Atom, Atom] = {}
-        for op in opened.ops:
+        for op in flat.ops:
             ops.extend(rename([op], names))
             if positions := _passable(op):
                 ops[-1] = _also_returning(ops[-1], positions)
                 names.update(zip((op.inputs[index] for index in positions), ops[-1].outputs[len(op.outputs) :]))
-        outputs = [names.get(atom, atom) for atom in (*opened.outputs, *(program.inputs[index] for index in passed))]
+        outputs = [names.get(atom, atom) for atom in (*flat.outputs, *(program.inputs[index] for index in passed))]
         program.memo[key] = Program(program.inputs, ops, outputs)
     return program.memo[key]
 
@@ -61,20 +61,25 @@ def _also_returning(op: Op, positions: tuple[int, ...]) -> Op:
     return Op(op.name, op.inputs, outputs, {**op.params, PASSES: positions}, op.source, op.eqn, body)
 
 
-def _opened(program: Program) -> Program:
+def opened(program: Program) -> Program:
     """The program with those calls inlined that hide a loop over a large array, or a write to one."""
     if "opened" not in program.memo:
-        ops: list[Op] = []
-        names: dict[Atom, Atom] = {}
-        for op in program.ops:
-            (renamed,) = rename([op], names)
-            called = _hidden_body(op)
-            if called is not None and len(ops) + len(called.ops) <= _INLINED_OPS:
-                names.update(zip(op.outputs, splice(ops, called, renamed.inputs)))
-            else:
-                ops.append(renamed)
-        program.memo["opened"] = Program(program.inputs, ops, [names.get(atom, atom) for atom in program.outputs])
-    return program.memo["opened"]
+        inlined = replace_ops(program, _hidden_body)
+        program.memo["opened"] = inlined if inlined is not program and len(inlined.ops) <= _INLINED_OPS else None
+    return program.memo["opened"] or program
+
+
+def replace_ops(program: Program, replacement: Callable[[Op], Program | None]) -> Program:
+    """``program``, with each op for which ``replacement`` gives a program replaced by that."""
+    ops: list[Op] = []
+    names: dict[Atom, Atom] = {}
+    for op in program.ops:
+        (renamed,) = rename([op], names)
+        if (other := replacement(op)) is None:
+            ops.append(renamed)
+        else:
+            names.update(zip(op.outputs, splice(ops, other, renamed.inputs)))
+    return Program(program.inputs, ops, [names.get(atom, atom) for atom in program.outputs]) if names else program
 
 
 def _hidden_body(op: Op) -> Program | None:
@@ -82,5 +87,5 @@ def _hidden_body(op: Op) -> Program | None:
         return None
     if op.name == "jit" and _compat.has_placement(op.params):
         return None
-    called = _opened(program_of(callee(op.name, op.params)))
+    called = opened(program_of(callee(op.name, op.params)))
     return called if any(inner.name in (*LOOPS, *WRITES, "cond") for inner in called.ops) else None

@@ -8,16 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .... import _compat
-from ....engine.cotangents import Cotangent, Masked, zeros
+from ....engine.cotangents import Cotangent, Masked
 from ....engine.registry import built_in
 from ....engine.site import Site
-from ....program.stage import stage
+from .body import Body
 from .checkpoints import describe_bytes, out_of_memory
 from .effects import NotRepeatableError
 from .forward import PushedLoop
 from .loop import PASSES, Loop, loop_dependencies
-from .passing import passing
+from .older_xla import in_cpu_form
+from .restating import as_while, differentiate_instead
 from .step import Step, step_number
 
 
@@ -26,7 +26,7 @@ def scan_forward(site: Site) -> Callable[..., Any]:
     pushed = PushedLoop(site, Loop.of(site.op))
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        return pushed.results(*pushed.body.scan(*pushed.arguments(primals, tangents), **_options(site)))
+        return pushed.results(*_scan(site, pushed.body, site.params["length"], *pushed.arguments(primals, tangents)))
 
     return rule
 
@@ -45,7 +45,8 @@ def scan_reverse(site: Site) -> Callable[..., Any]:
         raise out_of_memory(site, length * step.taped_bytes, f"as {effect} in it cannot be run again") from None
     if block is None:
         site.inner.clear()
-        return _as_while(site, loop)
+        site.note("too long for one level of checkpoints, so it runs as a while loop, which has as many as it needs")
+        return differentiate_instead(site, as_while(site.op, loop))
     site.note(
         f"checkpoints {length} steps in blocks of {block}: {describe_bytes(step.snapshot_bytes)} for each block, "
         f"{describe_bytes(step.taped_bytes)} for each step of one"
@@ -53,21 +54,23 @@ def scan_reverse(site: Site) -> Callable[..., Any]:
     return _Sweeps(site, step, block).rule
 
 
-def _options(site: Site, length: Any = None, backwards: bool = False) -> dict[str, Any]:
-    length = site.params["length"] if length is None else length
-    return {"length": length, "reverse": site.params["reverse"] != backwards, "unroll": site.params["unroll"]}
+def _scan(site: Site, body: Body, length: Any, *args: Any, backwards: bool = False) -> Any:
+    """``body.scan(*args)``, in the order of the op's own steps or the opposite one."""
+    reverse, unroll = site.params["reverse"] != backwards, site.params["unroll"]
+    return in_cpu_form(site, body.scan, *args, length=length, reverse=reverse, unroll=unroll)
 
 
 def _block_length(length: int, snapshot: int, taped: int, budget: int) -> int | None:
     """A number of steps to run again at a time that fits the budget, dividing ``length`` if one near the best does."""
 
-    def memory(block: int) -> int:  # the steps left over are taped as they run
-        return length // block * snapshot + (block + length % block) * taped
+    def memory(block: int) -> int:
+        # The steps left over are taped as they run. One step's own values are needed in any case.
+        return length // block * snapshot + (block + length % block) * taped * (block > 1)
 
     best = max(math.isqrt(length * max(snapshot, taped // 16) // taped), 1)
     near = range(min(max(best // 2, 1), length), min(2 * best, length) + 1)
-    fitting = [block for block in near if memory(block) <= budget]
-    return min(fitting, key=lambda block: (length % block != 0, memory(block)), default=None)
+    fitting = [block for block in (*near, 1) if memory(block) <= budget]
+    return min(fitting, key=lambda block: (block not in near, length % block != 0, memory(block)), default=None)
 
 
 class _Sweeps:
@@ -87,9 +90,9 @@ class _Sweeps:
         if self.early:
             carry, (early_ys, snapshots) = self._run_blocks(consts, carry, early_xs)
         if self.has_late:
-            options = _options(self.site, self.length - self.early)
+            body = self.step.forward(taping=True)
             spare = self.step.unread(late_xs) if self.site.context.fast else ()
-            carry, (late_ys, tape) = self.step.forward(taping=True).scan(consts, carry, late_xs, spare, **options)
+            carry, (late_ys, tape) = _scan(self.site, body, self.length - self.early, consts, carry, late_xs, spare)
 
         def pullback(given: Sequence[Cotangent]) -> list[Cotangent]:
             invariants, totals = self.step.invariants(operands), self.step.first_totals(given)
@@ -108,16 +111,15 @@ class _Sweeps:
         return [*carry, *self._join(early_ys, late_ys), *passed], pullback
 
     def _pull(self, invariants: Any, state: Any, given: Any, length: Any) -> Any:
-        options = _options(self.site, length, backwards=True)
         spare = given[1] if self.site.context.fast else ()
-        (number, totals), (dxs, factors) = self.backward.scan(invariants, state, given, spare, **options)
-        return (number, self.step.with_deferred(totals, factors)), dxs
+        state, (dxs, factors) = _scan(self.site, self.backward, length, invariants, state, given, spare, backwards=True)
+        return (state[0], self.step.with_deferred(state[1], factors)), dxs
 
     def _run_blocks(self, consts: Any, carry: Any, xs: Any) -> Any:
         body = self.step.forward(taping=False)
 
         def run(carry: Any, xs: Any) -> Any:
-            after, (ys, _) = body.scan(consts, carry, xs, **_options(self.site, self.block))
+            after, (ys, _) = _scan(self.site, body, self.block, consts, carry, xs)
             return after, (ys, self.step.snapshot(carry))
 
         return lax.scan(run, carry, xs, self.early // self.block, self.site.params["reverse"])
@@ -127,7 +129,7 @@ class _Sweeps:
 
         def pull(state: Any, given: Any) -> Any:
             xs, snapshot, dys = given
-            _, tape = replay.scan(invariants, (state[0] - self.block, snapshot), xs, **_options(self.site, self.block))
+            _, tape = _scan(self.site, replay, self.block, invariants, (state[0] - self.block, snapshot), xs)
             return self._pull(invariants, state, (xs, tape, dys), self.block)
 
         return lax.scan(pull, state, given, self.early // self.block, not self.site.params["reverse"])
@@ -154,27 +156,3 @@ class _Sweeps:
             return early
         parts = (late, early) if self.site.params["reverse"] else (early, late)
         return jax.tree.map(lambda *pair: lax.concatenate(pair, 0), *parts)
-
-
-def _as_while(site: Site, loop: Loop) -> Callable[..., Any]:
-    """For a budget too small for one level of checkpoints: a ``while`` has as many levels as it needs."""
-    length = loop.length
-
-    def restated(*operands: Any) -> list[Any]:
-        consts, carry, xs = loop.split(operands)
-
-        def step(state: Any) -> Any:
-            number, carry, ys = state
-            at = length - 1 - number if site.params["reverse"] else number
-            layers = (lax.dynamic_index_in_dim(x, at, keepdims=False, allow_negative_indices=False) for x in xs)
-            carry, new = loop.split_outputs(loop.body.run(*consts, *carry, *layers))
-            return number + 1, carry, [lax.dynamic_update_index_in_dim(y, v, at, 0) for y, v in zip(ys, new)]
-
-        ys = [zeros(_compat.stacked_aval(aval, length)) for aval in loop.split_outputs(loop.body.out_avals)[1]]
-        # With `<` for its test, it would be recognised as a scan again.
-        _, carry, ys = lax.while_loop(lambda state: state[0] != length, step, (step_number(), carry, ys))
-        return [*carry, *ys]
-
-    site.note("too long for one level of checkpoints, so it runs as a while loop")
-    program = passing(stage(restated, *site.avals)[0], site.params.get(PASSES, ()))
-    return site.adjoint(program, site.active, site.cotangents or ()).as_rule()

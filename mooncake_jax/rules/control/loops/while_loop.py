@@ -16,6 +16,7 @@ from .checkpoints import Plan, Reversal, allocate, describe_bytes, out_of_memory
 from .effects import NotRepeatableError
 from .forward import PushedLoop
 from .loop import PASSES, Loop, is_nested, loop_dependencies
+from .older_xla import in_cpu_form
 from .step import Step, step_number
 
 
@@ -31,7 +32,7 @@ def while_forward(site: Site) -> Callable[..., Any]:
         def test(carry: Any) -> Any:
             return loop.goes_on(primals[: loop.const_count], [x for x, _ in carry])
 
-        return pushed.results(lax.while_loop(test, lambda carry: body(carry)[0], carry))
+        return pushed.results(in_cpu_form(site, lax.while_loop, test, lambda carry: body(carry)[0], carry))
 
     return rule
 
@@ -72,7 +73,8 @@ def _first_pass(step: Step, operands: Sequence[Any]) -> tuple[Callable[..., Any]
         return state[0] + 1, step.loop.goes_on(consts, carry), carry
 
     def run_until(stop: Any, state: Any) -> Any:
-        return lax.while_loop(lambda state: state[1] if stop is None else state[1] & (state[0] < stop), run_one, state)
+        goes_on = lambda state: state[1] if stop is None else state[1] & (state[0] < stop)
+        return in_cpu_form(step.site, lax.while_loop, goes_on, run_one, state)
 
     return run_until, (step_number(), step.loop.goes_on(consts, carry), carry)
 

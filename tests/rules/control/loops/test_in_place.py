@@ -106,6 +106,20 @@ def ragged_inner_loop(x, n):
     return lax.fori_loop(3, STEPS, row, x).sum()
 
 
+def ragged_under_a_branch(x, n):
+    def row(state, at):
+        def tangle(a, b):
+            mix = lambda _, pair: lax.fori_loop(0, at[1] % 3, lambda j, p: (advance(j + 1, p[0]), p[1]), pair)
+            a, b = lax.fori_loop(0, 2, mix, (a, b))
+            return a, b.at[at[2]].set(jnp.sin(a[1] * b[1]))
+
+        a, b = lax.cond(at[0] % 2, tangle, lambda a, b: (a, advance(2, b)), *state)
+        return (a, b), jnp.sin(a[2] * b[at[2]])
+
+    (a, b), seen = lax.scan(row, (x, 2 * x), ORDER, reverse=True)
+    return a @ b + seen.sum()
+
+
 PROGRAMS = [
     recurrence,
     traced_bound,
@@ -118,6 +132,7 @@ PROGRAMS = [
     references,
     calls,
     ragged_inner_loop,
+    ragged_under_a_branch,
 ]
 
 
