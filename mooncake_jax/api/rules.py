@@ -57,7 +57,7 @@ class Signature:
         self._asked_platform = True
         return self._platform
 
-    def note(self, text: str) -> None:
+    def note(self, text: str) -> Any:
         """Leave a remark for ``mj.explain``. ``return sig.note(reason)`` declines, and says why."""
         self._notes.append(text)
 

@@ -131,8 +131,9 @@ def settle(cotangent: Cotangent, aval: Aval) -> Cotangent:
     total, live = unmask(cotangent.base)
     if total is None:
         total, live = zeros(dense_form(aval)), False
-    for kind, updates in itertools.groupby(cotangent.updates, type):
-        total = kind.add_all(total, list(updates))
+    for _, run in itertools.groupby(cotangent.updates, type):
+        updates = list(run)
+        total = updates[0].add_all(total, updates)
     if live is not None:
         live = live if jnp.shape(live) == total.shape != () else jnp.zeros_like(total, bool) | live
         for update in cotangent.updates:

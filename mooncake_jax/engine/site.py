@@ -62,7 +62,7 @@ class Site:
         """The op itself."""
         return self.op.bind(*args)
 
-    def note(self, text: str) -> None:
+    def note(self, text: str) -> Any:
         """Say in ``explain`` what strategy was taken, or, as ``return site.note(...)``, why a builder declines."""
         self.notes.append(text)
 

@@ -31,7 +31,7 @@ def filter_grad(
     return _wrap(fun, has_aux=has_aux, config=config, with_value=False)
 
 
-def _wrap(fun: Callable[..., Any] | None, *, config: Config | None, **options: bool) -> Callable[..., Any]:
+def _wrap(fun: Callable[..., Any] | None, *, config: Config | None, **options: Any) -> Callable[..., Any]:
     if fun is None:
         return functools.partial(_wrap, config=config, **options)
     require_callable(fun)

@@ -7,7 +7,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -20,7 +20,7 @@ from . import _checks
 
 __all__ = ["gather", "scatter"]
 
-Indices = ArrayLike | tuple[ArrayLike, ...]
+Indices: TypeAlias = ArrayLike | tuple[ArrayLike, ...]
 
 _SYMBOLS = {"+": "add", "-": "subtract", "*": "multiply", "/": "divide"}
 _REDUCTIONS = (*_SYMBOLS.values(), "max", "min", "mean")

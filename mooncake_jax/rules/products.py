@@ -49,7 +49,8 @@ def _pull(site: Site, cotangent: Cotangent, other: Any, index: int) -> Cotangent
     # Of the two orders of the operands, take one that needs no transposition afterwards, if either does.
     matched = [mine.contracted[i] for i in np.argsort(theirs.contracted)]
     order, swapped_order = [*mine.batch, *mine.free, *matched], [*mine.batch, *matched, *mine.free]
-    operands, dimensions = (t, other), ((theirs.in_result, theirs.free), (batch, theirs.batch))
+    operands: Any = (t, other)
+    dimensions: Any = ((theirs.in_result, theirs.free), (batch, theirs.batch))
     if order != sorted(order) and swapped_order == sorted(swapped_order):
         operands, dimensions, order = operands[::-1], (dimensions[0][::-1], dimensions[1][::-1]), swapped_order
 
@@ -87,7 +88,7 @@ def _mask_for(live: Any, side: Side, opposite: Side) -> Any:
     if live is None or any(live.shape[axis] != 1 for axis in opposite.in_result):
         return None
     places = [*side.batch, *side.free]
-    ordered = jnp.transpose(lax.squeeze(live, opposite.in_result), np.argsort(places))
+    ordered = jnp.transpose(lax.squeeze(live, opposite.in_result), np.argsort(places).tolist())
     return lax.expand_dims(ordered, side.contracted)
 
 
