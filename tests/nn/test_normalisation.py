@@ -8,7 +8,7 @@ from mooncake_jax import nn
 from mooncake_jax.kernels import sums
 
 from ..helpers import assert_same
-from ..rules.fast.layers import rules, saved_on_cpu
+from ..rules.fast.layers import assert_no_more_collectives, rules, saved_on_cpu
 from .oracle import agrees_with_torch, channels_first, import_torch, normal, passes_every_check
 
 OURS = {
@@ -61,6 +61,11 @@ def test_has_the_closed_form_rule_and_keeps_little(name):
     assert "normalisation" in rules(OURS[name], *args)
     extra = name in ("batch", "layer over two axes")  # what follows the normalisation keeps an array too
     assert saved_on_cpu(OURS[name], *args) < (1.3 + extra) * args[0].nbytes
+
+
+def test_a_sharded_batch_needs_no_more_collectives():
+    block = lambda *args: nn.maxpool(nn.leakyrelu(nn.batchnorm(*args)[0]), 2)
+    assert_no_more_collectives(block, *(a.astype(np.float32) for a in arguments(4, 32, 32)))
 
 
 def test_running_statistics(x64):

@@ -210,10 +210,10 @@ _KEEP_NAN = frozenset(
 )
 
 
-def _is_activation(op: Op) -> bool:
-    """One of JAX's own, or an elementwise primitive of one array. Dropout takes a mask as well."""
-    is_elementwise = getattr(op.params.get(TARGET_PARAM), "elementwise", False)
-    return jax_function(op) is not None or (is_elementwise and sum(atom.aval.size > 1 for atom in op.inputs) == 1)
+def _is_stock_layer(op: Op) -> bool:
+    """One of JAX's activations, or an activation or pooling of ``mj.nn``. Dropout is told apart by its mask."""
+    is_ours = getattr(op.params.get(TARGET_PARAM, op.name), "__module__", "").startswith("mooncake_jax.")
+    return jax_function(op) is not None or (is_ours and sum(atom.aval.size > 1 for atom in op.inputs) == 1)
 
 
 def _keeps_every_nan(graph: Graph, start: Atom, most_values: int = 64) -> bool:
@@ -230,7 +230,7 @@ def _keeps_every_nan(graph: Graph, start: Atom, most_values: int = 64) -> bool:
                 continue
             if op.name == "select_n":  # harmless if every case has the NaN, as in a leaky relu
                 cases.update(op.inputs[1:])
-            elif op.name not in _KEEP_NAN and not _is_activation(op):
+            elif op.name not in _KEEP_NAN and not _is_stock_layer(op):
                 return False
             reached.update(outputs)
             pending.extend(outputs)
