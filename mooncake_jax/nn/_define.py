@@ -41,7 +41,8 @@ def _elementwise(formula: Operation, partials: Sequence[Operation], straight: bo
         """Keeps ``x`` rather than the slope, since the result can then be computed again instead of kept."""
         shape = jnp.broadcast_shapes(*(arg.shape for arg in sig.args))
         if any(active and arg.shape != shape for arg, active in zip(sig.args, sig.active)):
-            return sig.note("an argument is broadcast")
+            sig.note("an argument is broadcast")
+            return None
 
         def rule(*xs: Array) -> tuple[Array, Callable[[Array], Any]]:
             def pullback(dy: Array) -> tuple[Array | None, ...]:

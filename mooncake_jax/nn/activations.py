@@ -337,4 +337,6 @@ def glu(x: ArrayLike, axis: int = -1) -> Array:
     axis = _checks.axis(where, axis, x.ndim)
     if x.shape[axis] % 2:
         raise ValueError(f"{where}: x must have an even size along axis={axis}, to be split in halves.")
-    return _glu(*jnp.split(x, 2, axis))
+    # The pullback of a split would join its halves along the last axis, which XLA does in a pass of its own.
+    halves = x.reshape(*x.shape[:axis], 2, x.shape[axis] // 2, *x.shape[axis + 1 :])
+    return _glu(*jnp.unstack(halves, axis=axis))

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 
 from ..api.primitive import built_in_primitive
 from ..api.rules import frule
+from ..api.transforms import jvp
 from ..engine.registry import BUILT_IN
 from . import _checks
 
@@ -172,7 +173,19 @@ def _share_among_ties(primals: Sequence[Any], tangents: Sequence[Any], *, op: st
     return y, dy * (1 / jnp.maximum(ties, 1))
 
 
+def _product(rows: Array, slots: Array, size: int) -> Array:
+    return _filled(rows, size, 1).at[slots].multiply(rows, mode="drop")
+
+
 @built_in_primitive()
 def _scatter_product(rows: Array, slots: Array, *, size: int) -> Array:
     """JAX cannot differentiate a product over repeated indices. As a primitive, it brings our rule with it."""
-    return _filled(rows, size, 1).at[slots].multiply(rows, mode="drop")
+    return _product(rows, slots, size)
+
+
+@frule(_scatter_product, rules=BUILT_IN)
+def _product_of_the_others(primals: Sequence[Any], tangents: Sequence[Any], *, size: int) -> tuple[Array, Array]:
+    """The rule for ``lax.scatter_mul``, but with the primitive for its value, so that JAX can differentiate again."""
+    rows, slots = primals
+    _, dy = jvp(lambda rows: _product(rows, slots, size), (rows,), (tangents[0],))
+    return _scatter_product(rows, slots, size=size), dy

@@ -62,6 +62,11 @@ def test_rules(ops):
     passes_every_check(f, src, normal(rng, 2))
 
 
+def test_jax_finds_the_hessian_of_a_product_at_zeros():
+    hessian = jax.jit(jax.hessian(lambda x: jnp.square(1 + nn.scatter("multiply", x, np.zeros(3, int), 1)[0])))
+    assert hessian(np.float32([0, 0, 3])).tolist() == [[0, 6, 0], [6, 0, 0], [0, 0, 0]]
+
+
 def test_untouched_slots_hold_the_identity():
     found = jax.jit(lambda src: [nn.scatter(op, src, np.array([0, 0]), 2) for op in OPS])(np.float32([2, 4]))
     want = [[6, 0], [-6, 0], [8, 1], [1 / 8, 1], [4, -np.inf], [2, np.inf], [3, 0]]

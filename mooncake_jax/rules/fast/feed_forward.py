@@ -79,7 +79,7 @@ def _activation(op: Op) -> Callable[..., Any] | None:
     target = op.params.get(TARGET_PARAM)
     if target is None or not target.elementwise or not is_elementwise(op):
         return None
-    call, flat = op.params["call"], jax.tree.structure(((0,) * len(op.inputs), 0)).children()
+    call, flat = op.params["call"], [jax.tree.structure((0,) * len(op.inputs)), jax.tree.structure(0)]
     return target if [call.in_tree, call.out_tree] == flat and not call.statics else None
 
 
