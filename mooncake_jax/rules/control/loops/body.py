@@ -121,7 +121,7 @@ def _stored_before_slicing(program: Program) -> Program:
 
 def invariant_ops(program: Program, invariants: Any, allowed: Callable[[Op], bool] = lambda op: True) -> list[Op]:
     """The pure ops that depend on no input but ``invariants``, among those ``allowed``."""
-    varying: set[Atom] = set(program.inputs).difference(invariants)
+    varying: set[Atom] = {*set(program.inputs).difference(invariants)}
     found = []
     for op in program.ops:
         if varying.isdisjoint(op.inputs) and not op.has_effects and allowed(op):

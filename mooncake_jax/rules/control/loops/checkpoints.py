@@ -68,7 +68,8 @@ class Plan:
             if largest is None:
                 raise out_of_memory(site, _LEAST_STACK * snapshot, f"for {_LEAST_STACK} copies of what it carries")
             sizes[largest] = max(sizes[largest] * 3 // 4, least[largest])
-        return Plan(sizes["block"], sizes["ring"] - 1 | 1 if sizes["ring"] > 4 else 0, sizes["stack"])
+        odd_ring = sizes["ring"] - 1 + sizes["ring"] % 2
+        return Plan(sizes["block"], odd_ring if odd_ring >= 3 else 0, sizes["stack"])
 
 
 def describe_bytes(count: int) -> str:
@@ -113,7 +114,9 @@ def run_with_ring(step: Step, plan: Plan, run_until: Callable[..., Any], state: 
 
     ring = allocate([step.avals[index] for index in step.replayed], plan.ring)
     outer = step_number(0), step_number(1), ring, state
-    _, spacing, ring, state = lax.while_loop(lambda outer: batch_max(outer[3][1]), segment, outer)
+    _, spacing, ring, state = in_cpu_form(
+        step.site, lax.while_loop, lambda outer: batch_max(outer[3][1]), segment, outer
+    )
     return state, (ring, spacing)
 
 
@@ -177,7 +180,7 @@ class Reversal:
         state = blocks, stack, allocate([var.aval for var in self.step.taped], plan.block), totals
         if snapshots is None:
             return pull_segment(state)[3]
-        return lax.while_loop(lambda state: state[0] > 0, pull_segment, state)[3]
+        return self._while(lambda state: state[0] > 0, pull_segment, state)[3]
 
 
 def _hop(distance: Any, slots: Any, most_slots: int) -> Any:

@@ -13,14 +13,15 @@ from typing import Any
 import jax
 from jax import lax
 
-from ....engine.registry import built_in, has_user_rule
+from ....config import Config
+from ....engine.registry import TARGET_PARAM, built_in, has_user_rule
 from ....engine.site import Site
 from ....kernels.fusion import fence
 from ....program.ir import Atom, Op, Program, Var, dependents, free_variables, nbytes, prune
 from ....program.stage import stage
 from .body import invariant_ops, is_free, is_harmless
 from .checkpoints import describe_bytes
-from .loop import LOOPS, Loop, loop_dependencies, strides
+from .loop import LOOPS, Loop, inner_programs, loop_dependencies, strides
 from .passing import replace_ops
 from .restating import differentiate_instead, narrowed
 from .saving import is_cheap
@@ -50,6 +51,7 @@ class _Parts:
     """The ops of a loop's body that are to leave it."""
 
     loop: Loop
+    config: Config
     invariants: Sequence[int]  # the positions of the inputs that never change
     fixed: Sequence[Op]
     before: Sequence[Op] = ()
@@ -59,12 +61,12 @@ class _Parts:
     def of(op: Op, site: Site, budget: int) -> _Parts | None:
         """``None`` if nothing would move. Products do only if what they stack fits in ``budget``."""
         loop = Loop.of(op)
-        if loop.length == 0 or has_user_rule(op, site.config):
+        if loop.length == 0 or any(has_user_rule(other, site.config) for other in (op, *loop.body.ops)):
             return None
         # A view that moved out instead of being read through would be made at each step of an outer loop.
         body = _with_inner_loops_hoisted(narrowed(loop.body, site), site)
         invariants = [*range(loop.const_count), *(i for i, stride in strides(body, loop).items() if not stride)]
-        parts = _Parts._fixed(dataclasses.replace(loop, body=body), invariants)
+        parts = _Parts._fixed(dataclasses.replace(loop, body=body), site.config, invariants)
         if budget and not loop.may_be_empty and loop.length > 1:
             with_products = parts._with_products()
             parts = with_products if 0 < with_products.stacked_bytes <= budget else parts
@@ -73,10 +75,14 @@ class _Parts:
         return parts if is_worthwhile else None
 
     @staticmethod
-    def _fixed(loop: Loop, invariants: Sequence[int]) -> _Parts:
+    def _fixed(loop: Loop, config: Config, invariants: Sequence[int]) -> _Parts:
         given = [loop.body.inputs[index] for index in invariants]
-        fixed = invariant_ops(loop.body, given, lambda op: not loop.may_be_empty or is_harmless(op))
-        return _Parts(loop, invariants, [op for op in fixed if not is_free(op)])
+
+        def may_move(op: Op) -> bool:
+            return (not loop.may_be_empty or is_harmless(op)) and not _has_custom_pullback(op, config)
+
+        fixed = invariant_ops(loop.body, given, may_move)
+        return _Parts(loop, config, invariants, [op for op in fixed if not is_free(op)])
 
     @property
     def _invariant_ops(self) -> list[Op]:
@@ -97,10 +103,11 @@ class _Parts:
         loop = self.loop
         carry = [loop.body.inputs[index] for index in loop.carried if index not in self.invariants]
         body = split_joined_products(loop.body, self._invariant, dependents(loop.body.ops, carry))
-        parts = _Parts._fixed(dataclasses.replace(loop, body=body), self.invariants)
+        parts = _Parts._fixed(dataclasses.replace(loop, body=body), self.config, self.invariants)
         invariant = parts._invariant
         varying = [op for op in body.ops if invariant.isdisjoint(op.outputs)]
         stays = {op for op in varying if op.has_effects or not (is_cheap(op) or weights_of(op, invariant))}
+        stays.update(op for op in varying if _has_custom_pullback(op, self.config))
 
         late = dependents(varying, [*carry, *(var for op in stays for var in op.outputs)])
         products = [op for op in varying if op.name == "dot_general" and op not in stays]
@@ -145,7 +152,7 @@ class _Parts:
 
             return dict(zip(outputs, jax.vmap(layer)(list(stacks.values())))) if outputs else {}
 
-        stacks = dict(zip(xs_in, xs))
+        stacks: dict[Atom, Any] = dict(zip(xs_in, xs))
         stacks.update(for_each_step(self.before, stacks, [var for other in self.before for var in other.outputs]))
         late = {var for other in self.after for var in other.outputs}
         wanted = [*(y for y in ys_out if y not in late), *free_variables([*free, *self.after], ())]
@@ -167,6 +174,13 @@ class _Parts:
         stacks.update(zip(stacked, ys))
         stacks.update(for_each_step(self.after, stacks, [y for y in ys_out if y in late]))
         return [*carry, *(stacks[atom] for atom in ys_out)]
+
+
+def _has_custom_pullback(op: Op, config: Config) -> bool:
+    """A user's pullback need not be linear: one that clips must see each step's cotangent, and not their sum."""
+    if op.name in ("custom_vjp_call", "call_hi_primitive") or TARGET_PARAM in op.params or has_user_rule(op, config):
+        return True
+    return any(_has_custom_pullback(inner, config) for body in inner_programs(op) for inner in body.ops)
 
 
 def _evaluate(

@@ -14,7 +14,7 @@ from .... import _compat
 from ....engine.activity import bits, dependencies, union
 from ....engine.context import Context
 from ....engine.site import Site
-from ....program.ir import Const, Op, Program, Var
+from ....program.ir import Atom, Const, Op, Program, Var
 from ....program.read import program_of
 from ....program.stage import stage
 
@@ -132,10 +132,10 @@ def _in_lockstep(loop: Loop, test: Program) -> Loop:
 
 def strides(body: Program, loop: Loop) -> dict[int, int]:
     """By input position, how much a step adds to each carried integer counter; 0 for anything that never changes."""
-    producers = {var: op for op in body.ops for var in op.outputs}
+    producers: dict[Atom, Op] = {var: op for op in body.ops for var in op.outputs}
     found = {}
     for index, result in zip(loop.carried, body.outputs):
-        var, op = body.inputs[index], producers.get(result)  # type: ignore[call-overload]
+        var, op = body.inputs[index], producers.get(result)
         if result is var:
             found[index] = 0
         elif op is not None and op.name in ("add", "sub") and jnp.issubdtype(var.aval.dtype, jnp.signedinteger):
@@ -143,6 +143,12 @@ def strides(body: Program, loop: Loop) -> dict[int, int]:
             if old is var and isinstance(change, Const) and not change.is_traced and not change.aval.shape:
                 found[index] = int(change.value) * (1 if op.name == "add" else -1)
     return found
+
+
+def inner_programs(op: Op) -> list[Program]:
+    """The programs in an op's parameters."""
+    groups = (value if isinstance(value, tuple) else (value,) for value in op.params.values())
+    return [program_of(value) for group in groups for value in group if _compat.is_jaxpr(value)]
 
 
 def is_nested(site: Site) -> bool:

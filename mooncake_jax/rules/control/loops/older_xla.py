@@ -26,7 +26,7 @@ from ....program.read import CPU_FORM, program_of
 from ....program.stage import stage
 from .hints import in_order
 from .in_place import WRITES, is_large, origins, written_by
-from .loop import LOOPS
+from .loop import LOOPS, inner_programs
 from .passing import replace_ops
 from .saving import is_cheap
 
@@ -76,9 +76,7 @@ def _is_simple(op: Op) -> bool:
     if not _is_plain_op(op):
         return False
     if op.name in (*LOOPS, "cond", "jit", CPU_FORM):
-        groups = (value if isinstance(value, tuple) else (value,) for value in op.params.values())
-        bodies = [program_of(value) for group in groups for value in group if _compat.is_jaxpr(value)]
-        return all(_is_simple(inner) for body in bodies for inner in body.ops)
+        return all(_is_simple(inner) for body in inner_programs(op) for inner in body.ops)
     if op.name == "mooncake_in_order" or (op.name == "select_n" and not avals[0].shape):
         return True  # the second is `unless_finished`, which XLA removes
     if op.name in (*WRITES, "gather") and op.name != "dynamic_update_slice" and avals[1].size > avals[1].shape[-1]:

@@ -44,6 +44,8 @@ def passing(program: Program, passed: Sequence[int]) -> Program:
 
 
 def _passable(op: Op) -> tuple[int, ...]:
+    if op.name in ("while", "cond") and any(atom.aval.sharding.mesh.manual_axes for atom in op.inputs):
+        return ()  # devices may take it in different ways, and then it is rewritten
     if op.name in LOOPS:
         positions: Sequence[int] = range(Loop.of(op).const_count)
     elif op.name == "cond":

@@ -38,7 +38,7 @@ def scan_reverse(site: Site) -> Callable[..., Any]:
     if not isinstance(length, int) or length <= 1 or length * step.taped_bytes <= budget:
         deferred = f"; {len(step.deferred)} weight gradient(s) after the loop" if step.deferred else ""
         site.note(f"tapes all {length} steps, {describe_bytes(step.taped_bytes)} each{deferred}")
-        return _Sweeps(site, step, block=None).rule
+        return _Sweeps(site, step, block=0).rule
     try:
         block = _block_length(length, step.snapshot_bytes, step.taped_bytes, budget)
     except NotRepeatableError as effect:
@@ -74,13 +74,16 @@ def _block_length(length: int, snapshot: int, taped: int, budget: int) -> int | 
 
 
 class _Sweeps:
-    """The first steps run in whole blocks, each of which saves only where it started. The rest are taped."""
+    """The first steps run in whole blocks, each of which saves only where it started. The rest are taped.
 
-    def __init__(self, site: Site, step: Step, block: int | None) -> None:
+    With a ``block`` of 0 all are taped.
+    """
+
+    def __init__(self, site: Site, step: Step, block: int) -> None:
         self.site, self.step, self.block = site, step, block
         self.length = step.loop.length
-        self.early = 0 if block is None else self.length // block * block
-        self.has_late = block is None or self.early < self.length
+        self.early = block and self.length // block * block
+        self.has_late = not block or self.early < self.length
         self.backward = step.reverse()
 
     def rule(self, *operands: Any) -> Any:

@@ -20,7 +20,7 @@ def agrees_with_jax(f, *args, config=None, batched=False):
             return f(*(dict(zip(floats, xs)).get(i, x) for i, x in enumerate(args)))
 
         xs = tuple(args[i] for i in floats)
-        direction = tuple(normal(*x.shape, seed=7 + i) for i, x in enumerate(xs))
+        direction = tuple(jnp.asarray(normal(*x.shape, seed=7 + i)) for i, x in enumerate(xs))
         value, gradient = mj.value_and_grad(f, floats, config=config)(*args)
         pulled = value, sum(jnp.vdot(g, v) for g, v in zip(gradient, direction))
         return pulled, mj.jvp(of_floats, xs, direction, config=config), jax.jvp(of_floats, xs, direction)

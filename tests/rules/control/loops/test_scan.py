@@ -142,6 +142,13 @@ def test_a_step_that_needs_an_effect_is_never_run_again():
         jax.eval_shape(mj.grad(f, config=mj.Config(loop_memory=400)), 1.0)
 
 
+def test_a_custom_pullback_sees_each_step():
+    clipped = jax.custom_vjp(lambda w: w)
+    clipped.defvjp(lambda w: (w, None), lambda _, g: (jnp.clip(g, -1, 1),))
+    f = lambda w: lax.fori_loop(0, 5, lambda _, total: total + 3 * clipped(2 * w).sum(), 0.0)
+    assert_same(jax.jit(mj.grad(f))(np.ones(2)), np.full(2, 10.0))
+
+
 def test_no_steps():
     def f(h, w, xs):
         root = jnp.sqrt(w)
