@@ -39,7 +39,7 @@ def conv(
     consecutive input channels feeds its own consecutive output channels. Nothing complex is conjugated.
 
     On a CPU a dense float32 or float64 convolution may use Winograd's algorithm, which is good to about 1e-5 in
-    float32 and spreads a NaN up to five pixels further. Any ``precision`` but the default turns that off.
+    float32 and spreads a NaN over a tile of outputs. Any ``precision`` but the default turns that off.
     """
     x, w = _promoted(x, w)
     where = _checks.describe("conv", x=x, w=w)

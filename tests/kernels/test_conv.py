@@ -77,9 +77,7 @@ def test_chunks_and_bands(formulation, count, bands, x64, short_loops):
 
 def test_no_spatial_axes(x64):
     geometry = Geometry(3, (), groups=2, inputs=2, outputs=3)
-    check(
-        steps_by(Patches(), geometry) + steps_by(Direct(), geometry), random_arrays(np.random.default_rng(0), geometry)
-    )
+    check(steps_by(Patches(), geometry), random_arrays(np.random.default_rng(0), geometry))
 
 
 @pytest.mark.parametrize("window", range(1, MOST_POINTS))

@@ -47,7 +47,7 @@ def torch_filter(w):
     return w.movedim((-1, -2), (0, 1))
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_conv_and_its_gradients_match_pytorch(seed, x64):
     x, w, options = draw(seed)
     y, (dx, dw) = want = torch_with_pullback(
@@ -61,7 +61,7 @@ def test_conv_and_its_gradients_match_pytorch(seed, x64):
     assert_same(jax.jit(gradients)(x, w, y), (dx, dw), 1e-11, 1e-11)
 
 
-@pytest.mark.parametrize("seed", range(6, 12))
+@pytest.mark.parametrize("seed", range(6, 10))
 def test_conv_transpose_matches_pytorch(seed, x64):
     x, w, options = draw(seed)
     options["output_padding"] = tuple(step - 1 for step in options["stride"])

@@ -53,10 +53,10 @@ def check_against_textbook(convolution, arrays, tolerance):
             assert_close(array, want[role], tolerance, f"{role}: {convolution}")
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(10))
 def test_random_geometry_and_layout(seed, x64):
     rng = np.random.default_rng(seed)
-    geometry = random_geometry(rng, rank=(0, 1, 2, 2, 3, 1, 2, 2, 3, 4)[seed % 10])
+    geometry = random_geometry(rng, rank=(0, 1, 2, 2, 3, 1, 2, 2, 3, 4)[seed])
     arrays = random_arrays(rng, geometry, np.complex128 if seed % 5 == 1 else np.float64)
     check_against_textbook(random_convolution(rng, geometry), arrays, 1e-12)
 

@@ -19,6 +19,7 @@ from .geometry import Geometry, ceil_div
 
 CHUNK_BYTES = 6 << 20  # a piece's temporary arrays: a share of the last-level cache
 LOOP_BYTES = 16 << 20  # below this the copies that a loop makes are not worth it
+FEWEST_ROWS = 4  # in a band, as neighbouring bands overlap
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,9 +38,8 @@ class Chunks:
         if wanted < 2 * g.batch or g.rank == 0:
             divisors = (count for count in range(1, g.batch + 1) if g.batch % count == 0)
             return cls(min(divisors, key=lambda count: max(count / wanted, wanted / count)))
-        length = g.axes[0].length
-        rows = 4 * ceil_div(length * g.batch, 4 * wanted)  # a whole number of Winograd's tiles
-        return cls(g.batch * ceil_div(length, rows), ceil_div(length, rows))
+        bands = min(ceil_div(wanted, g.batch), ceil_div(g.axes[0].length, FEWEST_ROWS))
+        return cls(g.batch * bands, bands)
 
     def piece(self, g: Geometry) -> Geometry:
         """The geometry of one chunk."""

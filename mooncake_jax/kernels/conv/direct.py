@@ -19,11 +19,11 @@ class Direct(Formulation):
     """Inside a loop XLA does not bring a convolution into that layout by itself, and runs it one product at a time."""
 
     def accepts(self, g: Geometry) -> bool:
-        return True
+        return g.taps > 1  # otherwise a plain matrix product is always faster
 
     def seconds(self, g: Geometry, output: bool, gradient: bool) -> float:
         transposes = sum(costs.copy(g.elements(role), 1) for role in ("input", "filter", "output"))
-        return output * _library_seconds(g) + gradient * (1.3 * _library_seconds(_correlation(g)) + transposes)
+        return output * _library_seconds(g) + gradient * (1.6 * _library_seconds(_correlation(g)) + transposes)
 
     def scratch(self, g: Geometry, output: bool, gradient: bool) -> int:
         return 0
@@ -56,5 +56,5 @@ def _library_seconds(g: Geometry) -> float:
     if g.groups > 1 or g.rank > 2:
         return 6 * seconds
     if g.rank < 2 or max(g.inputs, g.outputs) <= 16 or any(axis.input_dilation > 1 for axis in g.axes):
-        return seconds + costs.copy(reads * g.inputs, g.inputs) / 2  # the fastest routine does not take these
+        return seconds + costs.copy(reads * max(g.inputs, 8)) / 2  # the fastest routine does not take these
     return seconds * _compat.CPU_CONVOLUTION_SLOWDOWN

@@ -30,9 +30,10 @@ class Patches(Formulation):
         seconds = output * (costs.matmul(g.groups, g.positions, depth, g.outputs) + regroup)
         seconds += gradient * (costs.transposed_matmul(g.groups, depth, g.positions, g.outputs) + regroup)
         if copied := self.scratch(g, output, gradient):
-            seconds += costs.copy(copied, g.inputs if g.groups == 1 else 1)
+            seconds += (output + gradient) * costs.copy(copied, g.inputs if g.groups == 1 else 1)
         if g.taps > 1:  # padding, and finding each row of each window
-            seconds += costs.copy(g.elements("input")) + 3 * costs.WINDOW_READ * g.positions * g.taps / g.windows[-1]
+            seconds += (output + gradient) * costs.SETUP + costs.copy(g.elements("input"))
+            seconds += 3 * costs.WINDOW_READ * g.positions * g.taps / g.windows[-1]
         return seconds
 
     def scratch(self, g: Geometry, output: bool, gradient: bool) -> int:

@@ -107,7 +107,8 @@ def candidates(geometry: Geometry, results: tuple[Role, ...], options: Options) 
             continue
         ordinary = Phases(g).geometry if Phases.accepts(g) else None
         # Without phases, only the stock routine takes a dilated input. It would let ignored inputs reach the filter.
-        if ordinary != g and not (source == "output" and "filter" in results):
+        needed = ordinary is None or (ordinary != g and Direct().accepts(g))
+        if needed and not (source == "output" and "filter" in results):
             yield _priced(Step(geometry, source, results, Direct(), phased=False), g, options)
         for formulation in options.formulations:
             if options.partitioned and "filter" in results and isinstance(formulation, Winograd):
@@ -123,8 +124,8 @@ def _priced(step: Step, g: Geometry, options: Options) -> Step:
     scratch = step.formulation.scratch(g, *wanted) * options.dtype.itemsize
     chunks = Chunks() if options.partitioned else Chunks.fitting(g, scratch)
     seconds = chunks.count * step.formulation.seconds(chunks.piece(g), *wanted)
-    if step.formulation == Direct() and options.dtype.kind == "c":
-        seconds *= 20  # XLA has no library convolution for complex numbers
+    if step.formulation == Direct():  # XLA has no library convolution for complex numbers
+        seconds *= 20 if options.dtype.kind == "c" else costs.CAUTION
     seconds += costs.memory(scratch // chunks.count)
     if chunks.count > 1:
         seconds += costs.copy(g.elements("output"))

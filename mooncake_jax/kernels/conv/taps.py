@@ -30,7 +30,7 @@ class Taps(Formulation):
     def seconds(self, g: Geometry, output: bool, gradient: bool) -> float:
         lanes, terms = max(g.groups, g.outputs), g.taps * g.inputs
         padded = g.batch * math.prod(axis.reach for axis in g.axes) * g.groups * g.inputs
-        seconds = costs.UNROLLING + costs.copy(padded, g.groups * g.inputs)
+        seconds = costs.SETUP + costs.copy(padded, g.groups * g.inputs)
         if output:
             # A loop over blocks copies, and many inputs to a group are read one scalar at a time.
             seconds += costs.loop(g.elements("output"), terms, lanes) * (2 if terms > MOST_TERMS or g.inputs > 8 else 1)

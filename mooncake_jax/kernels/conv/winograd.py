@@ -59,7 +59,7 @@ class Winograd(Formulation):
 
     def seconds(self, g: Geometry, output: bool, gradient: bool) -> float:
         points, rows = self._points(g), g.batch * math.prod(self._counts(g))
-        reading = costs.UNROLLING + costs.copy(g.elements("input")) + self._transform_seconds(g, g.inputs, overlap=True)
+        reading = costs.SETUP + costs.copy(g.elements("input")) + self._transform_seconds(g, g.inputs, overlap=True)
         weights = costs.matmul(1, points, g.taps, g.inputs * g.groups * g.outputs)
         around = weights + self._transform_seconds(g, g.outputs, overlap=False)
         forward = costs.matmul(points * g.groups, rows, g.inputs, g.outputs)
