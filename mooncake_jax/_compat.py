@@ -25,7 +25,6 @@ from jax._src import (
     debugging,
     dispatch,
     dtypes,
-    hijax,
     sharding_impls,
     source_info_util,
     traceback_util,
@@ -284,17 +283,6 @@ def classic_form(eqn: Eqn) -> Jaxpr | None:
     with eqn.ctx.manager:
         jaxpr, consts = trace_to_jaxpr(function, [variable.aval for variable in eqn.invars])
     return jaxpr.with_consts(consts) if hasattr(jaxpr, "with_consts") else _ClosedJaxpr(jaxpr, consts)
-
-
-def has_own_method(prim: Any, *names: str) -> bool:
-    """Whether a hi-primitive's class defines one of these rules, rather than lacking it or having JAX derive it."""
-    for name in names:
-        method = getattr(type(prim), name, None)
-        owner, _, function = getattr(method, "__qualname__", "").rpartition(".")
-        is_stock = getattr(method, "__module__", "") == hijax.__name__ and owner in ("", "HiPrim", "VJPHiPrimitive")
-        if function and not is_stock:
-            return True
-    return False
 
 
 def hi_flags(prim: Any, flags: Sequence[bool]) -> Any:

@@ -52,7 +52,12 @@ def without_refs(jaxpr: Jaxpr, consts: Sequence[Any]) -> tuple[Jaxpr, Sequence[A
 
 def run_on_values(jaxpr: Jaxpr, operands: Sequence[Any], values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     """Run a jaxpr as if each reference among its operands held its value. Gives its results, and what it wrote."""
-    pieces = [_Cell(value, x) if _compat.is_ref(jax.typeof(x)) else x for x, value in zip(operands, values)]
+    if _needs_real_refs(jaxpr):  # a backward rule would write to a copy, long after the caller has taken the changes
+        raise MissingRuleError(
+            "A function that uses a Ref from outside, and gives a Ref to a function with a custom rule, cannot be made "
+            "one op by mj.differentiable. Differentiate it with mj.grad or mj.vjp instead."
+        )
+    pieces = [_Cell(value) if _compat.is_ref(jax.typeof(x)) else x for x, value in zip(operands, values)]
     return _evaluate(jaxpr, pieces), _changes(pieces)
 
 

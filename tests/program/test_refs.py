@@ -1,6 +1,5 @@
 """Mutation through ``jax.Ref``, against the same functions written without it."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -193,6 +192,12 @@ def test_a_custom_rule_stashes_its_cotangent(where, beside_a_local_ref):
 
     assert jax.jit(mj.grad(f))(1.0, ref) == 9
     np.testing.assert_array_equal(ref[...], [9, 3] if where == "rows" else 12)
+
+
+def test_a_stash_is_not_silently_lost_inside_a_differentiable_function():
+    ref = jax.new_ref(np.float32(0))
+    with pytest.raises(mj.MissingRuleError, match=r"mj\.grad"):
+        jax.grad(mj.differentiable(lambda x: 3 * stash(ref, x)))(1.0)
 
 
 def test_no_derivative_passes_silently_through_a_ref_given_to_a_custom_rule():

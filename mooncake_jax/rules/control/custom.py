@@ -19,7 +19,8 @@ from ..define import cast, total
 
 def _name(site: Site) -> str:
     if "_prim" in site.params:
-        return type(site.params["_prim"]).__name__
+        prim = site.params["_prim"]
+        return prim.traced.fun_name if hasattr(prim, "traced") else type(prim).__name__
     return _compat.open_jaxpr(site.params["call_jaxpr"]).debug_info.func_name
 
 
@@ -93,14 +94,19 @@ def custom_jvp_on_tangent(site: Site) -> Callable[..., Any] | None:
     return site.adjoint(program_of(site.params["call_jaxpr"]), site.active, site.cotangents or ()).as_rule()
 
 
-@built_in("reverse", "custom_vjp_call")
-def custom_vjp(site: Site) -> Callable[..., Any]:
-    count = site.params["num_consts"]
+def require_constant_closure(site: Site, count: int) -> None:
+    """The first ``count`` operands of a ``custom_vjp`` are what it closes over."""
     if any(site.active[:count]):
         raise RuleError(
             f"The custom_vjp function {_name(site)}{site.where} closes over a value that is being differentiated, "
             "and its rule gives no cotangent for that. Pass the value to the function as an argument."
         )
+
+
+@built_in("reverse", "custom_vjp_call")
+def custom_vjp(site: Site) -> Callable[..., Any]:
+    count = site.params["num_consts"]
+    require_constant_closure(site, count)
     perturbed = site.active[count:]
 
     def rule(*args: Any) -> Any:

@@ -17,7 +17,7 @@ from ...engine.registry import Rule, built_in
 from ...engine.site import Site
 from ...program.ir import Program
 from ...program.stage import stage
-from .custom import add_tangents, as_dtype, traced_apart
+from .custom import add_tangents, as_dtype, require_constant_closure, traced_apart
 
 
 def _body(site: Site) -> Program:
@@ -31,6 +31,19 @@ def _is_custom_jvp(site: Site) -> bool:
 def _is_custom_vjp(prim: Any) -> bool:
     kind = _compat.jax_hi_primitive(prim)
     return _is_custom_vjp(prim.prim) if kind == "VmapOf" else kind == "CustomVJPTraced"
+
+
+def _closure_size(prim: Any) -> int:
+    """How many leading operands of a custom function are values that it closes over."""
+    may_close = _compat.jax_hi_primitive(prim) == "CustomJVPTraced" or hasattr(prim, "drop_fwd_consts")
+    return len(jax.tree.leaves(prim.in_avals[0])) if may_close else 0
+
+
+def _defines(prim: Any, name: str) -> bool:
+    """Whether its class has a rule of its own, and not the base class's refusal or one that JAX derives."""
+    method = getattr(type(prim), name)
+    owner = method.__qualname__.rpartition(".")[0]
+    return not (method.__module__ == "jax._src.hijax" and owner in ("", "HiPrim", "VJPHiPrimitive"))
 
 
 def _if_implemented(trace: Callable[..., Any], function: Callable[..., Any], site: Site) -> Any:
@@ -52,7 +65,7 @@ def hi_primitive_jvp(site: Site) -> Callable[..., Any] | None:
     if _is_custom_vjp(prim):  # its `jvp` gives an op that can only be transposed
         return None
     # The rule of a custom_jvp says nothing about values that the function closes over, so the body speaks for those.
-    count = len(jax.tree.leaves(prim.in_avals[0])) if _is_custom_jvp(site) else 0
+    count = _closure_size(prim)
     in_closure = [active and index < count for index, active in enumerate(site.active)]
     body = site.pushforward(_body(site), in_closure, site.wanted) if any(in_closure) else None
 
@@ -77,6 +90,8 @@ def hi_primitive_vjp(site: Site) -> Callable[..., Any] | None:
     prim = site.params["_prim"]
     if site.context.linear and _is_custom_jvp(site):  # its rule may well be `f(x), f(t)`
         return site.adjoint(_body(site), site.active, site.cotangents or ()).as_rule()
+    if _is_custom_vjp(prim):
+        require_constant_closure(site, _closure_size(prim))
 
     def forward(*args: Any) -> Any:
         outputs, saved, *more = prim.vjp_fwd(_compat.hi_flags(prim, site.active), *prim.in_tree.unflatten(args))
@@ -93,9 +108,9 @@ def hi_primitive_vjp(site: Site) -> Callable[..., Any] | None:
 
         return site.bind(*args), lambda given: _accumulate(prim, transpose, given, site.active)
 
-    if site.context.linear and _compat.has_own_method(prim, "transpose"):
+    if site.context.linear and _defines(prim, "transpose"):
         function = by_transpose
-    elif _compat.has_own_method(prim, "vjp_fwd"):
+    elif _defines(prim, "vjp_fwd"):
         function = by_vjp
     else:
         return None
