@@ -124,8 +124,26 @@ def test_closing_over_what_is_differentiated():
         f.defvjp(lambda v: (w * v, None), lambda _, g: (w * g,))
         return f(w)
 
-    with pytest.raises(mj.RuleError, match="closes over"):
+    # With jax_custom_vjp3, JAX 0.10 itself refuses any closure.
+    with pytest.raises((mj.RuleError, jax.errors.UnexpectedTracerError), match=r"close[sd] over"):
         mj.grad(reverse_only)(2.0)
+
+
+def test_an_effect_happens_once_when_the_closure_is_differentiated():
+    calls = []
+
+    def f(a):
+        @jax.custom_jvp
+        def scale(x):
+            jax.debug.callback(lambda: calls.append(1))
+            return a * x
+
+        scale.defjvp(lambda primals, tangents: (scale(*primals), a * tangents[0]))
+        return scale(a)
+
+    assert mj.grad(f)(3.0) == 6
+    jax.effects_barrier()
+    assert calls == [1]
 
 
 def test_symbolic_zeros_and_changing_residuals():

@@ -43,7 +43,7 @@ def _defines(prim: Any, name: str) -> bool:
     """Whether its class has a rule of its own, and not the base class's refusal or one that JAX derives."""
     method = getattr(type(prim), name)
     owner = method.__qualname__.rpartition(".")[0]
-    return not (method.__module__ == "jax._src.hijax" and owner in ("", "HiPrim", "VJPHiPrimitive"))
+    return not (method.__module__.startswith("jax.") and owner in ("", "HiPrim", "VJPHiPrimitive"))
 
 
 def _if_implemented(trace: Callable[..., Any], function: Callable[..., Any], site: Site) -> Any:
