@@ -159,7 +159,14 @@ def _on_basis(
         stacked = jax.vmap(at)(jnp.arange(count))
     else:
         stacked = lax.map(at, jnp.arange(count), batch_size=chunk_size)
-    return [np.zeros((count, *aval.shape), jax.dtypes.float0) if x is None else x for x, aval in zip(stacked, results)]
+    return [_no_slopes(count, aval) if x is None else x for x, aval in zip(stacked, results)]
+
+
+def _no_slopes(count: int, aval: _compat.Aval) -> Any:
+    """In a Jacobian, unlike a gradient, JAX gives an integer's zeros the integer's own type."""
+    if jnp.issubdtype(aval.dtype, jax.dtypes.extended) or aval.dtype == jax.dtypes.float0:
+        return np.zeros((count, *aval.shape), jax.dtypes.float0)
+    return arguments.as_result(jnp.zeros((count, *aval.shape), aval.dtype), aval)
 
 
 def _cut(stacked: Any, avals: Sequence[_compat.Aval]) -> list[Any]:

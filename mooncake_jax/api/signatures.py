@@ -25,6 +25,9 @@ class Whole:
 
     def __init__(self, value: Any) -> None:
         self.value = value
+        # What it holds now, since the caller may change a list, a dict or a NumPy array in place.
+        leaves, self.tree = jax.tree.flatten(value)
+        self.leaves = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
 
 
 def of_dynamic_leaves(function: Callable[..., Any], primals: Sequence[Any]) -> tuple[Callable[..., Any], Any]:
@@ -154,9 +157,7 @@ def _spec(leaf: Any) -> Any:
 
 def _same(prepared: Any, got: Any) -> bool:
     if isinstance(prepared, Whole):
-        ours, our_tree = jax.tree.flatten(prepared.value)
-        theirs, their_tree = jax.tree.flatten(got.value)
-        return our_tree == their_tree and all(map(_same, ours, theirs))
+        return prepared.tree == got.tree and all(map(_same, prepared.leaves, got.leaves))
     if prepared is got:
         return True
     if type(prepared) is not type(got):  # 1, 1.0 and True are equal, but do not trace alike
@@ -169,7 +170,7 @@ def _same(prepared: Any, got: Any) -> bool:
 
 def _describe(leaf: Any) -> str:
     if isinstance(leaf, Whole) or not is_dynamic(leaf):
-        return f"the static value {leaf.value if isinstance(leaf, Whole) else leaf!r}"
+        return f"the static value {leaf.tree.unflatten(leaf.leaves) if isinstance(leaf, Whole) else leaf!r}"
     typed = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
     return f"{typed.dtype}{list(typed.shape)} (shape {typed.shape})"
 

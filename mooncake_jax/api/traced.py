@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.tree_util import PyTreeDef, keystr
 
 from .. import _compat
@@ -52,7 +53,8 @@ class Traced:
         for leaf in leaves:
             if _compat.is_ref(arguments.type_of(leaf, "Each input to differentiate")):
                 raise TypeError("Cannot differentiate with respect to a Ref. Pass its value, ref[...], instead.")
-        self.args = [_compat.canonicalize_value(leaf) for leaf in leaves]
+        # A pullback may keep its arguments, and the caller may write to a NumPy array afterwards.
+        self.args = [x.copy() if isinstance(x, np.ndarray) else x for x in map(_compat.canonicalize_value, leaves)]
         self.has_aux = has_aux
         platform = _known_platform.get()
         # A jit inside the function may cache what it traces, and be lowered elsewhere later.

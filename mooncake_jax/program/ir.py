@@ -8,6 +8,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
+
 from .. import _compat
 from .._compat import Aval
 
@@ -84,7 +86,14 @@ class Op:
     def run(self, *values: Any) -> Sequence[Any]:
         """As ``bind``, at its own source line and in its own context. Always returns a sequence."""
         with _compat.at_source(self.source), self.eqn.ctx.manager:
-            results = self.bind(*values)
+            try:
+                results = self.bind(*values)
+            except FloatingPointError:
+                # Under `jax_debug_nans`. The NaN in `where(is_valid, x, nan)` is no fault until it is chosen.
+                if self.name not in ("broadcast_in_dim", "convert_element_type"):
+                    raise
+                with jax.debug_nans(False), jax.debug_infs(False):
+                    results = self.bind(*values)
         return results if self.multiple_results else [results]
 
 

@@ -13,6 +13,9 @@ import numpy as np
 
 from .. import _compat
 
+# Ops whose real results carry no derivative, so that Python may take them as numbers.
+_FLAT = frozenset({"floor", "ceil", "round", "sign"})
+
 
 class LazyTracer(_compat.JaxprTracer):
     __slots__ = ()
@@ -33,18 +36,27 @@ class LazyTracer(_compat.JaxprTracer):
         value = self._plain_value()
         return super().__float__() if value is None else float(value)
 
+    def __complex__(self) -> complex:
+        value = self._plain_value()
+        return super().__complex__() if value is None else complex(value)
+
+    def __format__(self, spec: str) -> str:
+        value = self._plain_value()
+        return super().__format__(spec) if value is None else format(value, spec)
+
     def tolist(self) -> Any:
         value = self._plain_value()
         return super().tolist() if value is None else value.tolist()
 
 
 class LazyTrace(_compat.JaxprTrace):
-    __slots__ = ("eager", "finished", "known", "pending_args")
+    __slots__ = ("eager", "finished", "known", "pending_args", "snapshots")
 
     def know(self, args: Sequence[Any]) -> None:
         """Give the values of the arguments that are about to be made."""
         self.pending_args = list(reversed(args))
         self.known: dict[Any, Any] = {}
+        self.snapshots: dict[Any, np.ndarray] = {}
         self.finished = False
         self.eager = is_eager(self.parent_trace)
 
@@ -56,6 +68,18 @@ class LazyTrace(_compat.JaxprTrace):
     def var_to_tracer(self, var: Any, source_info: Any, parent: Any = None) -> Any:
         return self._adopt(super().var_to_tracer(var, source_info, parent))
 
+    def new_const(self, c: Any, source_info: Any, aval: Any = None) -> Any:
+        return super().new_const(
+            self._snapshot(c) if self.eager and isinstance(c, np.ndarray) else c, source_info, aval
+        )
+
+    def _snapshot(self, array: np.ndarray) -> np.ndarray:
+        """``array`` as it is now, since Python may write to it before the op runs. Unchanged, it is copied once."""
+        place = (array.ctypes.data, array.strides, jax.typeof(array))
+        if place not in self.snapshots or self.snapshots[place].tobytes() != array.tobytes():
+            self.snapshots[place] = array.copy()
+        return self.snapshots[place]
+
     def stage_value(self, value: Any) -> Any:
         if self._owns(value):
             return value
@@ -65,8 +89,23 @@ class LazyTrace(_compat.JaxprTrace):
         if self._belongs_outside(primitive, args, params):
             with _compat.set_current_trace(self.parent_trace):
                 return primitive.bind(*args, **params)
+        if self.eager and any(params.get("donated_invars", ())):  # the op may be run more than once
+            params = {**params, "donated_invars": (False,) * len(params["donated_invars"])}
         results = super().process_primitive(primitive, args, params)
         return [*map(self._adopt, results)] if primitive.multiple_results else self._adopt(results)
+
+    def process_custom_jvp_call(self, *args: Any, **params: Any) -> Any:
+        return self._at_once_if_constant(super().process_custom_jvp_call(*args, **params))
+
+    def process_custom_vjp_call(self, *args: Any, **params: Any) -> Any:
+        return self._at_once_if_constant(super().process_custom_vjp_call(*args, **params))
+
+    def _at_once_if_constant(self, results: Sequence[Any]) -> Sequence[Any]:
+        """As ``_belongs_outside``, for a call that had to be recorded to find what it closes over."""
+        eqn = results[0].parent if self.eager and results else None
+        if eqn is None or eqn.effects or any(self.get_const(operand) is None for operand in eqn.in_tracers):
+            return results
+        return [self.value_of(result) for result in results]
 
     def _belongs_outside(self, primitive: Any, args: Sequence[Any], params: Any) -> bool:
         """Whether an op is no part of the derivative, so that its result can outlive this trace.
@@ -131,7 +170,7 @@ def is_eager(trace: Any) -> bool:
 
 
 def _carries_derivative(tracer: Any) -> bool:
-    """Whether floating-point ops link ``tracer`` to an argument with no ``stop_gradient`` between."""
+    """Whether floating-point ops link ``tracer`` to an argument with no ``stop_gradient`` or the like between."""
     stack, seen = [tracer], set()
     while stack:
         top = stack.pop()
@@ -141,6 +180,6 @@ def _carries_derivative(tracer: Any) -> bool:
         if top.parent is None:
             if top._trace.get_const(top) is None:
                 return True
-        elif top.parent.primitive.name != "stop_gradient":
+        elif (name := top.parent.primitive.name) != "stop_gradient" and (name not in _FLAT or jnp.iscomplexobj(top)):
             stack.extend(top.parent.in_tracers)
     return False

@@ -95,6 +95,20 @@ def test_prepared_from_shapes_and_never_compiled_again(config):
         assert_same(result, want)
 
 
+def test_a_static_argument_changed_in_place_is_a_mismatch():
+    options = {"scale": 2.0, "weights": np.ones(3)}
+    f = lambda x, options: options["scale"] * x @ options["weights"]
+    cache = mj.prepare_gradient_cache(f, X, options, static_argnums=1)
+    options["scale"] = 3.0
+    with pytest.raises(mj.CacheMismatchError, match=r"'scale': 2\.0.*'scale': 3\.0"):
+        cache(X, options)
+    options["scale"] = 2.0
+    assert_same(cache(X, options)[1], jnp.full(3, 2.0, X.dtype))
+    options["weights"][0] = 5
+    with pytest.raises(mj.CacheMismatchError):
+        cache(X, options)
+
+
 def test_static_leaves_and_arguments():
     def f(model, x, power):
         return jnp.sum(model["activation"](model["w"] * x) ** power)

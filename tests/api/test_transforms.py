@@ -251,6 +251,61 @@ def test_values_outside_the_derivative_may_be_kept():
     assert step(3.0, 1) == (6, 2)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_numpy_buffer_counts_as_it_was_when_read(dtype):
+    def f(x):
+        buffer, total = np.zeros(3, dtype), 0
+        for index in range(3):
+            buffer[index] = 1
+            total += jnp.sum(x * buffer)
+        return total
+
+    assert mj.grad(f)(X).tolist() == [3, 2, 1]
+
+
+def test_a_pullback_outlives_a_write_to_its_numpy_argument():
+    x = np.zeros(3, np.float32)
+    _, pullback = mj.vjp(jnp.sin, x)
+    x += 2
+    assert_same(pullback(X), (X,))
+
+
+def test_python_may_take_numbers_that_carry_no_derivative():
+    def f(x):
+        held = lax.stop_gradient(x)
+        assert f"{held:.2f}" == "-2.50"
+        return x * float(jnp.sign(x)) * np.asarray(jnp.floor(x)) * complex(held).real
+
+    assert mj.grad(f)(-2.5) == -7.5
+    with pytest.raises(jax.errors.ConcretizationTypeError):
+        mj.grad(lambda x: x * complex(jnp.sign(x + 1j)).real)(1.0)
+
+
+def test_a_table_made_on_first_use_outlives_the_derivative():
+    table = functools.cache(lambda: jax.nn.relu(X))
+    gradient = mj.grad(lambda x: x @ table())
+    assert_same([gradient(X), gradient(X), table()], [jnp.maximum(X, 0)] * 3)
+
+
+def test_looking_at_a_value_donates_nothing():
+    double = jax.jit(lambda x: 2 * x, donate_argnums=0)
+    f = lambda x: y.sum() if (y := double(x))[0] > 0 else 0.0
+    assert mj.grad(f)(X + 0).tolist() == [2, 2, 2]
+
+
+def test_jax_debug_nans_ignores_a_nan_that_is_never_chosen():
+    f = lambda x: jnp.max(x) + jnp.var(x)
+    with jax.debug_nans(True):
+        assert_same(mj.grad(f)(X), jax.grad(f)(X))
+        with pytest.raises(FloatingPointError, match="sqrt"):
+            mj.grad(lambda x: jnp.sqrt(x).sum())(X)
+
+
+def test_integers_in_a_jacobian_are_typed_as_in_jax():
+    both = lambda ad: (ad.jacrev(jnp.multiply, (0, 1), allow_int=True)(X, INT), ad.jacfwd(lambda x: (x, x.argmax()))(X))
+    assert_same(both(mj), both(jax))
+
+
 def test_a_missing_rule_names_the_op_the_line_and_the_way_out():
     opaque = functools.partial(jax.pure_callback, np.sin, jax.ShapeDtypeStruct((), "float32"))
 

@@ -12,6 +12,7 @@ from ...engine.cotangents import Cotangent, dense, is_differentiable, zero_tange
 from ...engine.registry import built_in
 from ...engine.site import Site
 from ...errors import RuleError
+from ...program.ir import Program, prune
 from ...program.lazy import revive
 from ...program.read import program_of
 from ..define import cast, total
@@ -63,6 +64,12 @@ def add_tangents(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
     return [total(terms) if (terms := jax.tree.leaves(pair)) else None for pair in zip(first, second)]
 
 
+def _quiet_body(site: Site) -> Program:
+    """The function without the effects that its results do not need, for running beside its rule."""
+    body = program_of(site.params["call_jaxpr"])
+    return Program(body.inputs, prune(body.ops, body.outputs, keep_effects=False), body.outputs)
+
+
 @built_in("forward", "custom_jvp_call")
 def custom_jvp(site: Site) -> Callable[..., Any]:
     count = site.params["num_consts"]
@@ -70,7 +77,7 @@ def custom_jvp(site: Site) -> Callable[..., Any]:
     jaxpr, consts, out_is_zero = site.params["jvp_jaxpr_fun"].call_wrapped(*is_zero)
     # The rule says nothing about values that the function closes over, so the body speaks for those.
     in_closure = [active and index < count for index, active in enumerate(site.active)]
-    body = site.pushforward(program_of(site.params["call_jaxpr"]), in_closure, site.wanted) if any(in_closure) else None
+    body = site.pushforward(_quiet_body(site), in_closure, site.wanted) if any(in_closure) else None
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         each = zip(tangents[count:], site.avals[count:], is_zero)

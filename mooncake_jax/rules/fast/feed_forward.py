@@ -75,9 +75,9 @@ def _as_layer(op: Op | None) -> tuple[Atom, Atom, bool] | None:
 
 
 def _activation(op: Op) -> Callable[..., Any] | None:
-    """The ``mj.primitive`` that ``op`` calls, if it is a cheap elementwise function of arrays, as ``mj.nn``'s are."""
+    """The ``mj.primitive`` that ``op`` calls, if it is an elementwise function of arrays, as ``mj.nn``'s are."""
     target = op.params.get(TARGET_PARAM)
-    if target is None or not target.elementwise or not is_elementwise(op):
+    if target is None or not target.elementwise:
         return None
     call, flat = op.params["call"], [jax.tree.structure((0,) * len(op.inputs)), jax.tree.structure(0)]
     return target if [call.in_tree, call.out_tree] == flat and not call.statics else None
@@ -119,7 +119,10 @@ class _Block:
         if (layer := _as_layer(op)) is not None and self.x in (None, layer[0]):
             self.x = layer[0]
             return self._operand("product", layer[1], jnp.transpose if layer[2] else jnp.asarray)
-        is_primitive = is_elementwise(op) and not op.has_jaxprs and op.name != "name"
+        # Under vmap a call's body transposes its operands, or spreads one of lower rank along any axis.
+        if not is_elementwise(op) or any(operand.aval.ndim not in (0, len(shape)) for operand in op.inputs):
+            return None
+        is_primitive = not op.has_jaxprs and op.name != "name"
         function = op.eqn.primitive.bind if is_primitive else _STOCK_FUNCTIONS.get(jax_function(op)) or _activation(op)
         sources: Any = tuple(map(self.index, op.inputs)) if function else (None,)
         params = tuple(op.params.items()) if is_primitive else ()

@@ -65,6 +65,13 @@ def test_near_misses_are_left_alone(name):
     assert count("scan", gradient(NEAR_MISSES[name]), *arguments(36)) == 0
 
 
+@pytest.mark.parametrize("rows", [20, 36])
+def test_a_mapped_scalar_is_not_taken_for_a_bias(rows):
+    w, x = {"up": normal(3, 20), "down": normal(20, 4)}, normal(rows, 3)
+    block = lambda w, x: jax.vmap(jnp.logaddexp)(x @ w["up"], x[:, 0]) @ w["down"]
+    assert_same(*jax.jit(lambda *args: [gradient(block, c)(*args) for c in (None, PLAIN)])(w, x), 1e-10, 1e-12)
+
+
 def test_passes_check_rule():
     mj.testing.check_rule(gated, *arguments(36))
 
