@@ -18,7 +18,7 @@ from .formulation import Formulation, pad_axes
 from .geometry import Geometry, ceil_div
 
 CHUNK_BYTES = 6 << 20  # a piece's temporary arrays: a share of the last-level cache
-LOOP_BYTES = 16 << 20  # below this the copies that a loop makes are not worth it
+LOOP_BYTES = 20 << 20  # below this the copies that a loop makes are not worth it
 FEWEST_ROWS = 4  # in a band, as neighbouring bands overlap
 
 
