@@ -114,7 +114,7 @@ def numpyro_constraints():
         weights, rate = numpyro.sample("w", dist.Dirichlet(jnp.ones(3))), numpyro.sample("r", dist.Gamma(3.0, 1.0))
         factor = numpyro.sample("L", dist.LKJCholesky(3, 1.5))
         numpyro.sample("a", dist.MultivariateNormal(weights, scale_tril=factor), obs=normal(3))
-        numpyro.sample("b", dist.BetaBinomial(rate, weights, 6), obs=np.int32([1, 0, 4]))
+        numpyro.sample("b", dist.Poisson(rate * weights), obs=np.int32([1, 0, 4]))
 
     return lambda z: potential_energy(model, (), {}, z), {"w": normal(2), "r": normal(), "L": normal(3)}
 

@@ -1,4 +1,4 @@
-"""Drop-in replacements for the gradient functions of other libraries. Each module imports its library, this does not."""
+"""Drop-in replacements for other libraries' gradient functions. Only the module for a library imports it."""
 
 import importlib
 from types import ModuleType
