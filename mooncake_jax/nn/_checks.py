@@ -69,8 +69,10 @@ def window_padding(
     """The padding for a sliding window, which must fit. ``spans`` are its sizes once dilated."""
     if isinstance(padding, str):
         kind = choice(where, "padding", padding.upper(), ("SAME", "VALID"))
-        padding = jax.lax.padtype_to_pads(sizes, spans, strides, kind)
-    found = pairs(where, "padding", padding, len(sizes))
+        widths = jax.lax.padtype_to_pads(sizes, spans, strides, kind)
+    else:
+        widths = padding
+    found = pairs(where, "padding", widths, len(sizes))
     padded = tuple(size + low + high for size, (low, high) in zip(sizes, found))
     if any(span > size for span, size in zip(spans, padded)):
         raise ValueError(f"{where}: the window spans {tuple(spans)}, which is larger than the padded input, {padded}.")

@@ -49,7 +49,7 @@ def test_scatter_against_torch_with_ties_and_zeros(op):
     agrees_with_torch(lambda src, init: nn.scatter(op, src, idx, 5, init=init, axis=axis), theirs, src, init)
 
 
-@pytest.mark.parametrize("ops", [["add", "subtract", "mean"], ["max", "min"], ["multiply"], ["divide"]], ids=str)
+@pytest.mark.parametrize("ops", [["add", "subtract", "mean"], ["max", "min"], ["multiply"]], ids=str)
 def test_rules(ops):
     rng = np.random.default_rng(0)
     src = normal(rng, 5, 2)

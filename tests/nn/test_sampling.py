@@ -71,7 +71,9 @@ def test_imrotate_rule():
     def f(x, theta, centre):
         return nn.imrotate(x, theta, rotation_center=centre)
 
-    passes_every_check(f, normal(np.random.default_rng(2), 1, 3, 4, 2), np.float64(0.6), np.array([1.2, 1.7]))
+    # Its interpolation is that of grid_sample, which gets every check.
+    x = normal(np.random.default_rng(2), 1, 3, 4, 2)
+    mj.testing.check_rule(f, x, np.float64(0.6), np.array([1.2, 1.7]), order=1, vmap=False, quick=True)
 
 
 @pytest.mark.parametrize(

@@ -7,14 +7,13 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import mooncake_jax as mj
 from mooncake_jax import nn
-
-from ..helpers import assert_same
+from tests.helpers import assert_same
 
 OPERATIONS = {
     "activations": lambda x: nn.glu(nn.elu(nn.bias_act(nn.gelu, x, np.float32([1, 2])), 0.5)),
     "padding": lambda x: nn.pad_zeros(nn.pad_reflect(x, 1), 1, axis=1),
     "resampling": lambda x: nn.upsample_nearest(nn.upsample_bilinear(x, 2), 2),
-    "sampling": lambda x: nn.grid_sample(nn.imrotate(x, 0.5), x / 2),
+    "sampling": lambda x: nn.grid_sample(nn.imrotate(x, 0.5, method="nearest"), x / 2),
     "indexing": lambda x: nn.scatter("max", nn.gather(x, np.array([2, 0, 1]), axis=1), np.array([1, 1, 0]), 2, axis=1),
     "ctc": lambda x: nn.ctc_loss(x[:, 0], np.zeros((len(x), 1), int)),
     "audio": lambda x: nn.spectrogram(x[..., 0], 4, hop_length=2, window=nn.hann_window(4)),
