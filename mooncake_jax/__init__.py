@@ -1,5 +1,8 @@
 """Faster gradients for JAX, from staged rules."""
 
+from . import _compat  # noqa: F401  (refuses an old JAX before anything else trips over it)
+
+# isort: split
 from . import bridge as _bridge  # noqa: F401  (registers the rules of last resort)
 from . import rules as _rules  # noqa: F401  (registers the built-in rules, ahead of any other)
 
