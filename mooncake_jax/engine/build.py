@@ -9,6 +9,7 @@ import jax
 from .. import _compat
 from ..errors import MissingRuleError
 from ..program.ir import Op
+from ..program.read import CALLS
 from . import contract, conversions, registry
 from .context import Context, RecentCache
 from .cotangents import Cotangent, dense_form, is_differentiable
@@ -89,6 +90,8 @@ def _outlives_this_trace(built: Built, op: Op) -> bool:
     is_transient = lambda value: isinstance(value, _compat.WrappedFun) or getattr(value, "transient", None) is True
     if built.rule.defined_at or any(map(is_transient, op.params.values())):
         return False
+    if built.choice.ran_user_code and op.name not in CALLS:  # a jitted function is traced once, as in JAX
+        return False
     derivative = built.derivative
     programs = [derivative.forward, derivative.reverse] if isinstance(derivative, Adjoint) else [derivative.program]
     return not any(const.is_traced for program in programs for const in program.consts())
@@ -121,6 +124,7 @@ def _first_accepting(mode: Mode, site: Site) -> Built:
             if outer.linear and mode == "reverse" and not (builder and site.swept):
                 contract.require_linear(derivative, site)
             site.context = outer
+            site.ran_user_code |= rule.defined_at is not None
             return Built(derivative, site.choice(rule.name), rule)
     if op.body is None:
         raise _missing_rule(site)
@@ -146,6 +150,7 @@ def _from_other_mode(mode: Mode, rule: Rule, site: Site, outer: Context) -> Call
     mirror = dataclasses.replace(site, cotangents=forms if other == "reverse" else None)
     function = rule.builder(other)(mirror)  # type: ignore[misc]
     site.asked_platform |= mirror.asked_platform
+    site.ran_user_code |= mirror.ran_user_code
     if function is None:
         return None
     derivative: Adjoint | Pushforward = _trace(other, function, rule, mirror)

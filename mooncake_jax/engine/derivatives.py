@@ -22,6 +22,7 @@ class Choice:
     notes: tuple[str, ...] = ()  # why earlier rules declined, or what strategy this one took
     inner: tuple[Step, ...] = ()  # the steps of the programs inside it
     asked_platform: bool = False  # whether another platform might have got something else
+    ran_user_code: bool = False  # whether it, or a step inside it, traced a rule that may read changing globals
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -28,6 +28,7 @@ class Site:
     context: Context
     asked_platform: bool = False
     swept: bool = False  # whether the builder differentiated a program in reverse
+    ran_user_code: bool = False  # whether the rule traces Python that a user wrote, and JAX does not remember
     notes: list[str] = dataclasses.field(default_factory=list)
     inner: list[Step] = dataclasses.field(default_factory=list)
 
@@ -86,7 +87,9 @@ class Site:
         return pushforward
 
     def choice(self, rule: str) -> Choice:
-        return Choice(rule, tuple(self.notes), tuple(self.inner), self.asked_platform or asked_platform(self.inner))
+        asked = self.asked_platform or asked_platform(self.inner)
+        ran_user_code = self.ran_user_code or any(step.choice.ran_user_code for step in self.inner)
+        return Choice(rule, tuple(self.notes), tuple(self.inner), asked, ran_user_code)
 
     def _inner_context(self, linear: bool) -> Context:
         return self.context.replace(eager=False, linear=linear or self.context.linear)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _compat
+from .mapped_rules import AligningTrace
 
 # Ops whose real results carry no derivative, so that Python may take them as numbers.
 _FLAT = frozenset({"floor", "ceil", "round", "sign"})
@@ -49,7 +50,7 @@ class LazyTracer(_compat.JaxprTracer):
         return super().tolist() if value is None else value.tolist()
 
 
-class LazyTrace(_compat.JaxprTrace):
+class LazyTrace(AligningTrace):
     __slots__ = ("eager", "finished", "known", "pending_args", "snapshots")
 
     def know(self, args: Sequence[Any]) -> None:
@@ -103,7 +104,9 @@ class LazyTrace(_compat.JaxprTrace):
     def _at_once_if_constant(self, results: Sequence[Any]) -> Sequence[Any]:
         """As ``_belongs_outside``, for a call that had to be recorded to find what it closes over."""
         eqn = results[0].parent if self.eager and results else None
-        if eqn is None or eqn.effects or any(self.get_const(operand) is None for operand in eqn.in_tracers):
+        if eqn is None or eqn.effects:
+            return results
+        if any(isinstance(self.get_const(operand), (_compat.Tracer, type(None))) for operand in eqn.in_tracers):
             return results
         return [self.value_of(result) for result in results]
 

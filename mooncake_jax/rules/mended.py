@@ -17,7 +17,7 @@ from .define import Partial, elementwise
 from .elementary import LN2, horner
 from .slopes import in_full_precision, zero_with_no_slope
 from .special import I0_SERIES, I1_OVER_X_SERIES
-from .structure import behind, on_aligned_operands, operands, scalar_constant
+from .structure import behind, on_aligned_operands, operands, replayed_on_aligned, scalar_constant
 from .vanishing import vanishing_test
 
 # ---- elementwise custom_jvp functions, known by name
@@ -29,7 +29,7 @@ def _replace(source: str, *partials: Partial, value: Callable[..., Any] | None =
     """Give one of JAX's functions these partials. ``value`` is the function, unless the call can be replayed."""
     name = source.partition(":")[2].lstrip("_")
     call = fused(name)(lambda *xs, function: function(*xs))
-    _REPLACEMENTS[source] = lambda op: lambda *xs: call(*xs, function=value or op.bind)
+    _REPLACEMENTS[source] = lambda op: lambda *xs: call(*xs, function=value or replayed_on_aligned(op))
     elementwise(name, *partials)
 
 

@@ -85,3 +85,10 @@ def on_aligned_operands(op: Op, function: Callable[..., Any]) -> Rewrite | None:
         return lax.expand_dims(lax.transpose(x, np.argsort(axes).tolist()), [i for i in range(rank) if i not in axes])
 
     return Rewrite(op.inputs[count:], lambda *xs: function(*map(align, xs, places)))
+
+
+def replayed_on_aligned(op: Op) -> Callable[[Any], Any]:
+    """A call with one operand, as a function of that operand once ``on_aligned_operands`` has moved its axes."""
+    body = program_of(op.params["call_jaxpr"])
+    axes: Any = _axes_in_result(body, body.inputs[0])
+    return lambda x: op.bind(lax.transpose(x, list(axes)))

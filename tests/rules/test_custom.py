@@ -146,6 +146,45 @@ def test_an_effect_happens_once_when_the_closure_is_differentiated():
     assert calls == [1]
 
 
+def moves_the_batch(x):
+    """The identity, after which vmap has its batch on the first axis."""
+    return x * jnp.ones(x.shape)
+
+
+@pytest.mark.parametrize("kind", ["jvp", "symbolic zeros", "vjp"])
+@pytest.mark.parametrize("in_rule", [True, False])
+@pytest.mark.parametrize("shape", [(2, 2, 2), (2, 3, 4)])
+def test_a_mapped_rule_may_leave_the_batch_on_another_axis_than_its_function(kind, in_rule, shape):
+    body, again = (jnp.copy, moves_the_batch) if in_rule else (moves_the_batch, jnp.copy)
+    f = (jax.custom_vjp if kind == "vjp" else jax.custom_jvp)(lambda x: (body(x), body(x)))
+    if kind == "vjp":
+        f.defvjp(lambda x: ((again(x), again(x)), jnp.sin(x)), lambda sine, cts: (cts[0] * sine,))
+    else:
+        zero = jax.custom_derivatives.zero_from_primal
+        rule = lambda p, t: ((again(*p), again(*p)), (t[0] * jnp.sin(*p), zero(p[0], kind != "jvp")))
+        f.defjvp(rule, symbolic_zeros=kind != "jvp")
+    x, weights = np.random.default_rng(0).normal(size=(2, *shape)).astype(np.float32)
+    loss = lambda x: jnp.sum(sum(jax.vmap(jax.vmap(f, 1, 1), 2, 2)(x)) * weights)
+    assert_same(jax.jit(mj.value_and_grad(loss))(x), (2 * np.sum(x * weights), weights * np.sin(x)))
+
+
+def test_a_replaced_stock_rule_mapped_along_a_later_axis():
+    f = lambda x: jnp.sum(jax.vmap(jax.scipy.special.log_ndtr, 2)(x) * jnp.arange(8.0).reshape(2, 2, 2))
+    x = jnp.linspace(-2, 2, 8).reshape(2, 2, 2)
+    assert_same(*jax.jit(lambda x: [ad.value_and_grad(f)(x) for ad in (mj, jax)])(x))
+
+
+def test_a_backward_rule_inside_a_loop_is_never_stale():
+    state = {"scale": 2.0}
+    scaled = jax.custom_vjp(lambda x: x)
+    scaled.defvjp(lambda x: (x, None), lambda _, ct: (ct * state["scale"],))
+    step = lambda x, _: (scaled(x), None)
+    gradient = mj.grad(lambda x: lax.scan(step, x, length=2)[0])
+    assert gradient(1.0) == 4
+    state["scale"] = 3.0
+    assert gradient(1.0) == 9
+
+
 def test_symbolic_zeros_and_changing_residuals():
     @jax.custom_vjp
     def f(x, y):

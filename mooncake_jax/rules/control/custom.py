@@ -115,6 +115,7 @@ def custom_vjp(site: Site) -> Callable[..., Any]:
     count = site.params["num_consts"]
     require_constant_closure(site, count)
     perturbed = site.active[count:]
+    site.ran_user_code = True
 
     def rule(*args: Any) -> Any:
         jaxpr, consts, forwarded = _compat.trace_custom_vjp_forward(site.params, perturbed)
