@@ -106,8 +106,16 @@ class Graph:
             if op.eqn.effects or not all(known) or len(found) == max_ops or op.name == "pure_callback":
                 return None
             found.add(op)
+        # `pvary` only changes a type, and cannot be run outside its `shard_map`.
+        ops: list[Op] = []
+        names: dict[Atom, Atom] = {}
+        for op in filter(found.__contains__, self.program.ops):
+            if op.name == "pvary":
+                names[op.outputs[0]] = names.get(op.inputs[0], op.inputs[0])
+            else:
+                ops.extend(rename([op], names))
         with _compat.eval_context():
-            return np.asarray(Program([], [op for op in self.program.ops if op in found], [atom]).run()[0])
+            return np.asarray(Program([], ops, [names.get(atom, atom)]).run()[0])
 
 
 def rewrite(program: Program, active: Collection[Atom], match: Callable[[Op, Graph], Rewrite | None]) -> Program:

@@ -82,6 +82,11 @@ def test_a_rule_that_mixes_shared_and_varying_values_has_its_cotangent_summed():
     assert_as_jax(per_device(lambda w, x: jax.scipy.special.xlogy(w[0], x**2 + 1) + jnp.logaddexp(w[1], x)), W, X)
 
 
+def test_patterns_can_read_constants_inside_shard_map():
+    attend = lambda w, x: jax.nn.dot_product_attention(*[(x @ w)[:, None]] * 3, is_causal=True)[:, 0]
+    assert_as_jax(per_device(attend), W, X)
+
+
 def test_nested_and_partly_manual_shard_maps():
     grid = jax.make_mesh((2, 1), ("d", "e"), (AxisType.Auto,) * 2)
     inner = jax.shard_map(
