@@ -8,5 +8,5 @@ BENCHMARKS = ("models", "ops", "classic", "overheads", "staged_rule", "conv_swee
 names = sys.argv[1:] or BENCHMARKS
 if unknown := set(names) - set(BENCHMARKS):
     sys.exit(f"No such benchmark: {', '.join(sorted(unknown))}. Choose from: {', '.join(BENCHMARKS)}.")
-for name in names:
-    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
+if failed := [name for name in names if subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode]:
+    sys.exit(f"These benchmarks failed: {', '.join(failed)}.")

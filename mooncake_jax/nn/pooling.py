@@ -189,8 +189,10 @@ def _lp_norm(where: str, x: Array, p: float, add_up: Callable[[Array], Array]) -
     if not 0 < p < math.inf:
         raise ValueError(f"{where}: p must be positive and finite, but got {p}.")
     total = add_up(_checks.widened(x) ** (int(p) if p == int(p) else float(p)))
-    root = total if p == 1 else jnp.where(total == 0, 0, jnp.where(total == 0, 1, total) ** (1 / float(p)))
-    return root.astype(x.dtype)
+    if p == 1:
+        return total.astype(x.dtype)
+    nonzero = jnp.where(total == 0, 1, total)
+    return jnp.where(total == 0, 0, jnp.sqrt(nonzero) if p == 2 else nonzero ** (1 / float(p))).astype(x.dtype)
 
 
 def _adaptive(where: str, x: Array, size: Axes, reduce: Callable[[Array, int, np.ndarray], Array]) -> Array:

@@ -48,7 +48,7 @@ def _apply(name: str, function: Callable[..., Array], x: ArrayLike, axis: Axes |
 
 def _shifted(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
     """``x - peak``, which is 0 for an infinite peak itself, and the peak."""
-    peak = x.max(axes, keepdims=True, initial=jnp.finfo(x.dtype).min)
+    peak = lax.stop_gradient(x).max(axes, keepdims=True, initial=jnp.finfo(x.dtype).min)
     return jnp.where(x == np.inf, 0, x - peak), peak
 
 
@@ -89,7 +89,6 @@ def logsumexp_slope(
     primals: Sequence[Array], tangents: Sequence[Array], *, axes: tuple[int, ...]
 ) -> tuple[Array, Array]:
     (x,), (t,) = primals, tangents
-    y = _logsumexp(x, axes=axes)
-    massless = y == -np.inf
-    weights = jnp.where(massless, 0, _softmax(jnp.where(massless, 0, x), axes=axes))
-    return y, (weights * t).sum(axes, keepdims=True)
+    terms = jnp.exp(_shifted(x, axes)[0])  # as in the value, so that XLA computes them once
+    total = terms.sum(axes, keepdims=True)
+    return _logsumexp(x, axes=axes), (terms * t).sum(axes, keepdims=True) / jnp.where(total == 0, 1, total)
