@@ -494,3 +494,8 @@ def as_constants(tracers: Sequence[Any]) -> Any:
     finally:
         for trace in finished:
             trace._invalidated = True
+
+
+def direct_call(compiled: Any) -> Callable[..., Any]:
+    """A compiled function's entry point in C++, which spares a call one Python frame."""
+    return compiled._executable.create_cpp_call(compiled._params) or compiled

@@ -40,14 +40,15 @@ class PreparedCache:
             self._compiled = into_buffers.lower(self._buffers.specs, *specs).compile()
         else:
             self._compiled = self._traced.lower().compile()
-        self._is_direct = not (signature.static or self._plain_results or config.reuse_buffers or config.debug)
+        needs_python = signature.static or self._plain_results or config.reuse_buffers or config.debug
+        self._direct = None if needs_python else _compat.direct_call(self._compiled)
         self._seconds = time.perf_counter() - started
 
     def __call__(self, *args: Any) -> Any:
-        if self._is_direct and _compat.is_top_level():
+        if self._direct is not None and _compat.is_top_level():
             # The executable checks its arguments faster than Python can. Ours are for saying what is wrong.
             try:
-                return self._compiled(*args)
+                return self._direct(*args)
             except (TypeError, ValueError):
                 if not any(isinstance(leaf, _compat.Tracer) for leaf in jax.tree.leaves(args)):
                     self._explain_failure(self._signature.dynamic_part(args))

@@ -14,7 +14,7 @@ from ..engine.activity import active_variables
 from ..engine.context import Context
 from ..engine.cotangents import zeros
 from ..program.ir import Atom, Op, Program, rename, splice
-from ..program.read import program_of
+from ..program.read import CPU_FORM, program_of
 from ..program.stage import stage
 
 
@@ -54,7 +54,7 @@ def _inside(op: Op, dead: set[Atom], live: set[Atom], context: Context) -> Op:
 
     if op.name == "cond":
         changes: dict[str, Any] = {"branches": tuple(simplified(branch, 1) for branch in op.params["branches"])}
-    elif op.name in ("scan", "jit", "mooncake_one_kernel"):
+    elif op.name in ("scan", "jit", CPU_FORM):
         changes = {"jaxpr": simplified(op.params["jaxpr"])}
     else:
         return op

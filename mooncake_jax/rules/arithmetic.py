@@ -30,6 +30,26 @@ elementwise("rem", lambda t, y, a, b: t, lambda t, y, a, b: -t * (lax.sign(a / b
 elementwise("square", lambda t, y, x: t * (x + x))
 
 
+@built_in("reverse", "div", fast=True, masks=True)
+def division_by_scalar(site: Site) -> Callable[..., Any] | None:
+    """Sum before dividing, so that the divisor is never spread out in memory for the sum."""
+    dividend, divisor = site.avals
+    if not site.active[1] or divisor.shape or not dividend.shape:
+        return None
+
+    def rule(a: Any, b: Any) -> Any:
+        y = site.bind(a, b)
+
+        def pullback(cotangent: Cotangent) -> list[Cotangent]:
+            t, live = unmask(cotangent)
+            moment, any_live = unmask(unbroadcast(masked(keep_live(t * y, live), live), divisor))
+            return [masked(keep_live(t / b, live), live), masked(keep_live(-moment / b, any_live), any_live)]
+
+        return y, pullback
+
+    return rule
+
+
 def _integer_power(t: Any, result: Any, x: Any, *, y: int) -> Any:
     return jnp.zeros_like(t) if y == 0 else t * (y * lax.integer_pow(x, y - 1))
 

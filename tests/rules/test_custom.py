@@ -165,7 +165,8 @@ def test_a_mapped_rule_may_leave_the_batch_on_another_axis_than_its_function(kin
         f.defjvp(rule, symbolic_zeros=kind != "jvp")
     x, weights = np.random.default_rng(0).normal(size=(2, *shape)).astype(np.float32)
     loss = lambda x: jnp.sum(sum(jax.vmap(jax.vmap(f, 1, 1), 2, 2)(x)) * weights)
-    assert_same(jax.jit(mj.value_and_grad(loss))(x), (2 * np.sum(x * weights), weights * np.sin(x)))
+    for function in (loss, mj.primitive(loss)):
+        assert_same(jax.jit(mj.value_and_grad(function))(x), (2 * np.sum(x * weights), weights * np.sin(x)))
 
 
 def test_a_replaced_stock_rule_mapped_along_a_later_axis():

@@ -42,9 +42,12 @@ def _recipes(adjoint: Adjoint, saved: set[Var]) -> dict[Atom, Op]:
     costs: dict[Atom, tuple[frozenset[Atom], frozenset[Op]]] = {
         var: (frozenset([var]), frozenset()) for var in adjoint.forward.inputs
     }
+    inputs = set(adjoint.forward.inputs)
     for op in adjoint.forward.ops:
         operands = [atom for atom in op.inputs if _is_large(atom)]
-        if any(map(_is_large, op.outputs)) and all(atom in costs for atom in operands) and _is_cheap(op):
+        # Transposed weights are slow to make, and are seldom much of what is saved.
+        is_cheap = _is_cheap(op) and not (op.name == "transpose" and op.inputs[0] in inputs)
+        if any(map(_is_large, op.outputs)) and all(atom in costs for atom in operands) and is_cheap:
             sources = frozenset().union(*(costs[atom][0] for atom in operands))
             ops = frozenset([op]).union(*(costs[atom][1] for atom in operands))
             if len(sources) <= _MOST_SOURCES and len(ops) <= _MOST_OPS:
