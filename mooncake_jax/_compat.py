@@ -54,6 +54,8 @@ JaxprTrace: Any = pe.DynamicJaxprTrace
 JaxprTracer: Any = pe.DynamicJaxprTracer
 EvalTrace = core.EvalTrace
 
+current_source = source_info_util.current
+dead_code_rules = pe.dce_rules
 eval_jaxpr = core.eval_jaxpr
 eval_context = core.eval_context
 set_current_trace = core.set_current_trace
@@ -390,9 +392,6 @@ def move_batch_axis(value: Any, axis: Any, source: int | None, destination: int)
     return batching.matchaxis(axis, source, destination, value)
 
 
-current_source = source_info_util.current
-
-
 def outside_any_trace() -> Any:
     """A context in which operations run at once, even under ``jit``, ``vmap`` or ``shard_map``."""
     stack = contextlib.ExitStack()
@@ -478,9 +477,6 @@ def prune_call(used_outputs: list[bool], eqn: Eqn) -> tuple[list[bool], Eqn | No
     outputs = [var for var, used in zip(eqn.outvars, used_outputs) if used]
     params = {**eqn.params, "jaxpr": core.ClosedJaxpr(jaxpr, ())}
     return used_inputs, eqn.replace(invars=inputs, outvars=outputs, params=params)
-
-
-dead_code_rules = pe.dce_rules
 
 
 @contextlib.contextmanager

@@ -87,7 +87,7 @@ class CallSignature:
             if got is None or got.shape != spec.shape or got.dtype != spec.dtype:
                 raise self._mismatch(self.paths[i], _describe(spec), _describe(leaf) if got else repr(leaf))
             if shardings and _is_committed(leaf):
-                expected = getattr(spec, "sharding", None) or jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+                expected = getattr(spec, "sharding", None) or jax.device_put(0).sharding
                 if not leaf.sharding.is_equivalent_to(expected, leaf.ndim):
                     raise self._mismatch(self.paths[i], str(expected), str(leaf.sharding))
 

@@ -77,7 +77,7 @@ RECORDS = [
         "optimization_barrier", lambda x, y: lax.mul(*lax.optimization_barrier((x, y, x))[:2]), [(X, Y)], np.multiply
     ),
     Record("max min", lambda a, b: lax.max(a, b) * lax.min(b, -a), [(X, ROW)], bad=MISMATCHED),
-    Record("clamp", lambda *xs: lax.clamp(*xs) ** 2, [(np.full((2, 3), -0.5), X, Y + 0.3)]),
+    Record("clamp", lambda *xs: lax.clamp(*xs) ** 2, [(np.full((2, 3), -0.5), X, abs(Y) / 2), (X, Y, ROW + 0 * X)]),
     Record("select_n", lambda *xs: lax.select_n(np.int32([[0, 1, 2], [2, 0, 0]]), *xs) ** 2, [(X, Y, X * Y)]),
     Record("select_along", lambda a, b: jnp.where(np.array([True, False, True]), a, b) ** 2, [(X, Y)]),
     Record("relu", lambda x: jax.nn.relu(x) ** 2, [(X,)], lambda x: np.maximum(x, 0) ** 2),
