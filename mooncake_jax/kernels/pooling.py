@@ -216,7 +216,7 @@ def _first_tap_inside(window: Window) -> np.ndarray:
         first = window.inside(axis).argmax(1)
         number = number * size
         if first.any():
-            number = number + np.expand_dims(first, [i for i in range(number.ndim) if i != axis])
+            number = number + np.expand_dims(first, tuple(i for i in range(number.ndim) if i != axis))
     return number
 
 

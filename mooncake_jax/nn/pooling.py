@@ -210,5 +210,5 @@ def _adaptive(where: str, x: Array, size: Axes, reduce: Callable[[Array, int, np
         else:
             taps = jnp.take(x, np.minimum(places, stop - 1), axis, mode="clip")
         others = [i for i in range(taps.ndim) if i not in (axis, axis + 1)]
-        x = reduce(taps, axis + 1, np.expand_dims(places < stop, others))
+        x = reduce(taps, axis + 1, np.expand_dims(places < stop, tuple(others)))
     return x
