@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from ... import _compat
 from ...engine.cotangents import Cotangent, dense, is_differentiable, zero_tangent
+from ...engine.derivatives import Pushforward
 from ...engine.registry import built_in
 from ...engine.site import Site
 from ...errors import RuleError
@@ -64,10 +65,10 @@ def add_tangents(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
     return [total(terms) if (terms := jax.tree.leaves(pair)) else None for pair in zip(first, second)]
 
 
-def _quiet_body(site: Site) -> Program:
-    """The function without the effects that its results do not need, for running beside its rule."""
-    body = program_of(site.params["call_jaxpr"])
-    return Program(body.inputs, prune(body.ops, body.outputs, keep_effects=False), body.outputs)
+def closure_pushforward(site: Site, body: Program, in_closure: Sequence[bool]) -> Pushforward:
+    """The derivative by what a function closes over. It runs beside the rule, so leaves out what effects it can."""
+    quiet = Program(body.inputs, prune(body.ops, body.outputs, keep_effects=False), body.outputs)
+    return site.pushforward(quiet, in_closure, site.wanted)
 
 
 @built_in("forward", "custom_jvp_call")
@@ -77,7 +78,7 @@ def custom_jvp(site: Site) -> Callable[..., Any]:
     jaxpr, consts, out_is_zero = site.params["jvp_jaxpr_fun"].call_wrapped(*is_zero)
     # The rule says nothing about values that the function closes over, so the body speaks for those.
     in_closure = [active and index < count for index, active in enumerate(site.active)]
-    body = site.pushforward(_quiet_body(site), in_closure, site.wanted) if any(in_closure) else None
+    body = closure_pushforward(site, program_of(site.params["call_jaxpr"]), in_closure) if any(in_closure) else None
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         each = zip(tangents[count:], site.avals[count:], is_zero)

@@ -17,7 +17,7 @@ from ...engine.registry import Rule, built_in
 from ...engine.site import Site
 from ...program.ir import Program
 from ...program.stage import stage
-from .custom import add_tangents, as_dtype, require_constant_closure, traced_apart
+from .custom import add_tangents, as_dtype, closure_pushforward, require_constant_closure, traced_apart
 
 
 def _body(site: Site) -> Program:
@@ -48,7 +48,9 @@ def _defines(prim: Any, name: str) -> bool:
 
 def _if_implemented(trace: Callable[..., Any], function: Callable[..., Any], site: Site) -> Any:
     """Most hi-primitives lack some rules, and the only sure way to find out is to call them."""
-    name = type(site.params["_prim"]).__name__
+    prim = site.params["_prim"]
+    name = type(prim).__name__
+    site.ran_user_code |= _compat.jax_hi_primitive(prim) is None or _is_custom_jvp(site) or _is_custom_vjp(prim)
     try:
         return trace(function, Rule(name), site)
     except NotImplementedError as error:
@@ -67,7 +69,7 @@ def hi_primitive_jvp(site: Site) -> Callable[..., Any] | None:
     # The rule of a custom_jvp says nothing about values that the function closes over, so the body speaks for those.
     count = _closure_size(prim)
     in_closure = [active and index < count for index, active in enumerate(site.active)]
-    body = site.pushforward(_body(site), in_closure, site.wanted) if any(in_closure) else None
+    body = closure_pushforward(site, _body(site), in_closure) if any(in_closure) else None
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         given = [_compat.Zero(aval.to_tangent_aval()) if t is None else t for t, aval in zip(tangents, site.avals)]
