@@ -33,7 +33,8 @@ def race(calls, seconds=2.0, rounds=5):
     best = {name: mean_time(call, 1) for name, call in calls.items()}
     share = seconds / rounds / len(calls)
     for round_ in range(rounds):
-        for name, call in calls.items():
+        # In alternate orders, or the same contestant would always follow PyTorch's threads, which spin on.
+        for name, call in list(calls.items())[:: -1 if round_ % 2 else 1]:
             if round_ < 2 or best[name] < seconds / 4:  # a very slow contestant varies little
                 best[name] = min(best[name], mean_time(call, max(1, int(share / best[name]))))
     return best
