@@ -42,8 +42,9 @@ def division_by_scalar(site: Site) -> Callable[..., Any] | None:
 
         def pullback(cotangent: Cotangent) -> list[Cotangent]:
             t, live = unmask(cotangent)
-            moment, any_live = unmask(unbroadcast(masked(keep_live(t * y, live), live), divisor))
-            return [masked(keep_live(t / b, live), live), masked(keep_live(-moment / b, any_live), any_live)]
+            # Negated first, a constant `t` is not the forward pass's own constant, which XLA would share in memory.
+            moment, any_live = unmask(unbroadcast(masked(keep_live(-t * y, live), live), divisor))
+            return [masked(keep_live(t / b, live), live), masked(keep_live(moment / b, any_live), any_live)]
 
         return y, pullback
 
