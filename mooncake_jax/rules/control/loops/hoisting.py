@@ -11,9 +11,11 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from ....config import Config
+from ....engine.cotangents import is_differentiable
 from ....engine.registry import TARGET_PARAM, built_in, has_user_rule
 from ....engine.site import Site
 from ....kernels.fusion import fence
@@ -79,7 +81,8 @@ class _Parts:
         given = [loop.body.inputs[index] for index in invariants]
 
         def may_move(op: Op) -> bool:
-            return (not loop.may_be_empty or is_harmless(op)) and not _has_custom_pullback(op, config)
+            is_safe = not loop.may_be_empty or is_harmless(op)
+            return is_safe and not _loses_precision(op) and not _has_custom_pullback(op, config)
 
         fixed = invariant_ops(loop.body, given, may_move)
         return _Parts(loop, config, invariants, [op for op in fixed if not is_free(op)])
@@ -108,6 +111,7 @@ class _Parts:
         varying = [op for op in body.ops if invariant.isdisjoint(op.outputs)]
         stays = {op for op in varying if op.has_effects or not (is_cheap(op) or weights_of(op, invariant))}
         stays.update(op for op in varying if _has_custom_pullback(op, self.config))
+        stays.update(op for op in varying if _loses_precision(op) and not invariant.isdisjoint(op.inputs))
 
         late = dependents(varying, [*carry, *(var for op in stays for var in op.outputs)])
         products = [op for op in varying if op.name == "dot_general" and op not in stays]
@@ -181,6 +185,15 @@ def _has_custom_pullback(op: Op, config: Config) -> bool:
     if op.name in ("custom_vjp_call", "call_hi_primitive") or TARGET_PARAM in op.params or has_user_rule(op, config):
         return True
     return any(_has_custom_pullback(inner, config) for body in inner_programs(op) for inner in body.ops)
+
+
+def _loses_precision(op: Op) -> bool:
+    """Were ``w.astype(bfloat16)`` to move out, the steps' cotangents for it would be summed in bfloat16."""
+
+    def bits(atoms: Sequence[Atom]) -> list[int]:
+        return [jnp.finfo(x.aval.dtype).bits for x in atoms if isinstance(x, Var) and is_differentiable(x.aval)]
+
+    return any(result < operand for result in bits(op.outputs) for operand in bits(op.inputs))
 
 
 def _evaluate(

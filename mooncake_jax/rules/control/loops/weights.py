@@ -21,6 +21,7 @@ from ...define import linear, sharding_of, total
 
 # Masking a matrix of this many bytes at every step would show.
 _LARGE_WEIGHTS = 4096
+_WIDE_RANGE = ("bfloat16", "float32", "float64", "complex64", "complex128")
 
 
 def weights_of(op: Op, invariant: Collection[Atom]) -> Atom | None:
@@ -130,6 +131,8 @@ class Gradient:
             return Gradient(op) if is_worthwhile else None
         if op.name not in ("add", "transpose", "reshape", "convert_element_type"):
             return None
+        if op.name == "convert_element_type" and op.inputs[0].aval.dtype not in _WIDE_RANGE:
+            return None  # the sum over all the steps could overflow where no step's product does
         terms = [Gradient.find(operand, producers, depth - 1) for operand in op.inputs]
         return Gradient(op, terms) if all(terms) else None  # type: ignore[arg-type]
 

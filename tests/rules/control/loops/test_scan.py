@@ -149,6 +149,20 @@ def test_a_custom_pullback_sees_each_step():
     assert_same(jax.jit(mj.grad(f))(np.ones(2)), np.full(2, 10.0))
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_a_gradient_is_summed_in_the_precision_of_its_parameter(dtype):
+    def f(scale, bias, w):
+        def step(_, x):
+            x = (x * scale.astype(dtype)) @ jnp.eye(2, dtype=dtype)
+            return None, (x @ w.astype(dtype) + bias.astype(dtype)).astype("float32")
+
+        return lax.scan(step, None, jnp.full((4096, 1, 2), 32, dtype))[1].sum()
+
+    gradient = jax.jit(mj.grad(f, (0, 1, 2)))(*(np.ones(shape, "float32") for shape in (2, (1, 2), (2, 2))))
+    expected = np.full(2, 2.0**18), np.full((1, 2), 2.0**12), np.full((2, 2), 2.0**17)
+    assert_same(gradient, tuple(map(np.float32, expected)))
+
+
 def test_no_steps():
     def f(h, w, xs):
         root = jnp.sqrt(w)
