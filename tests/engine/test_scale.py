@@ -38,10 +38,10 @@ def test_five_thousand_leaves():
 
 
 def test_jit_thirty_deep():
-    f = jnp.sin
+    f, sharding = jnp.sin, jnp.zeros(()).sharding
     for _ in range(30):
         # A sharding keeps each call from being inlined.
-        f = jax.jit(lambda x, f=f: f(x) * 1.01, out_shardings=jax.sharding.SingleDeviceSharding(jax.devices()[0]))
+        f = jax.jit(lambda x, f=f: f(x) * 1.01, out_shardings=sharding)
     np.testing.assert_allclose([mj.grad(f)(0.0), mj.jvp(f, (0.0,), (1.0,))[1]], 1.01**30, rtol=1e-5)
 
 
