@@ -12,7 +12,7 @@ from ... import _compat
 from ..._compat import Aval
 from ...engine.activity import dependencies
 from ...engine.context import Context
-from ...engine.cotangents import Cotangent, Pending, common_form, to_form, zero_tangent, zeros
+from ...engine.cotangents import Cotangent, Pending, common_form, to_form, zero_tangent
 from ...engine.derivatives import Adjoint
 from ...engine.registry import built_in
 from ...engine.site import Site
@@ -24,6 +24,7 @@ from .loops.loop import PASSES, is_nested
 from .loops.older_xla import in_cpu_form
 from .loops.passing import passing
 from .loops.saving import save_little
+from .placeholders import placeholder
 
 
 def _branches(op: Op) -> list[Program]:
@@ -109,7 +110,7 @@ class _Slots:
 
     def fill(self, number: int, values: Sequence[Any]) -> list[Any]:
         given = dict(zip(self._keys[number], values, strict=True))
-        return [given[key] if key in given else jax.tree.map(zeros, form) for key, form in self._forms.items()]
+        return [given[key] if key in given else jax.tree.map(placeholder, form) for key, form in self._forms.items()]
 
     def take(self, number: int, slots: Sequence[Any]) -> list[Any]:
         filled = dict(zip(self._forms, slots))

@@ -20,9 +20,9 @@ from jax import lax
 
 from .... import _compat
 from ...._compat import Aval
-from ....engine.cotangents import zeros
 from ....engine.site import Site
 from ....errors import LoopMemoryError
+from ..placeholders import placeholder
 from .hints import batch_max, unless_finished
 from .older_xla import in_cpu_form
 from .step import Step, step_number
@@ -86,7 +86,7 @@ def out_of_memory(site: Site, needed: int, reason: str) -> LoopMemoryError:
 
 
 def allocate(avals: Sequence[Aval], count: int) -> list[Any]:
-    return [zeros(_compat.stacked_aval(aval.update(weak_type=False), count)) for aval in avals]
+    return [placeholder(_compat.stacked_aval(aval.update(weak_type=False), count)) for aval in avals]
 
 
 def load(buffers: Sequence[Any], slot: Any) -> list[Any]:

@@ -16,12 +16,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from .... import _compat
-from ....engine.cotangents import zeros
 from ....engine.registry import built_in, has_user_rule
 from ....engine.site import Site
 from ....program.ir import Atom, Op, Program, Var, free_variables, nbytes, splice
 from ....program.read import program_of
 from ....program.stage import stage
+from ..placeholders import placeholder
 from .in_place import WRITES, origins, written_by
 from .loop import LOOPS, Loop, loop_dependencies
 from .passing import opened, replace_ops
@@ -199,7 +199,7 @@ class _Machine:
                 values.update(zip(stores(block), stored))
             return counter, [values[register] for register in changing]
 
-        start = [fixed[register] if register in fixed else zeros(register.aval) for register in changing]
+        start = [fixed[register] if register in fixed else placeholder(register.aval) for register in changing]
         _, final = lax.while_loop(lambda state: state[0] != numbers[last], step, (counter, start))
         values = fixed | dict(zip(changing, final))
         return [values[self._register(var)] for var in outputs]

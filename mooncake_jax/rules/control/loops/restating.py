@@ -6,13 +6,14 @@ from typing import Any
 from jax import lax
 
 from .... import _compat
-from ....engine.cotangents import is_differentiable, zeros
+from ....engine.cotangents import is_differentiable
 from ....engine.registry import has_user_rule
 from ....engine.site import Site
 from ....program.ir import Op, Program
 from ....program.patterns import rewrite
 from ....program.stage import stage
 from ...indexing.narrowing import narrow_read
+from ..placeholders import placeholder
 from .checkpoints import load, store
 from .loop import PASSES, Loop
 from .passing import passing
@@ -38,7 +39,7 @@ def as_while(op: Op, loop: Loop) -> Program:
             carry, new = loop.split_outputs(loop.body.run(*consts, *carry, *load(xs, at)))
             return number + 1, carry, store(ys, at, new)
 
-        ys = [zeros(_compat.stacked_aval(aval, length)) for aval in loop.split_outputs(loop.body.out_avals)[1]]
+        ys = [placeholder(_compat.stacked_aval(aval, length)) for aval in loop.split_outputs(loop.body.out_avals)[1]]
         # With `<` for its test, it would be recognised as a scan again.
         _, carry, ys = lax.while_loop(lambda state: state[0] != length, step, (step_number(), carry, ys))
         return [*carry, *ys]

@@ -64,6 +64,21 @@ def test_nested():
     agrees_with_jax(f, normal(2), 5)
 
 
+def test_random_keys_are_saved_by_loops_and_branches():
+    noisy = jax.checkpoint(lambda x, key: jnp.sin(x * jax.random.normal(key, x.shape)))
+
+    def f(x, count):
+        def step(i, state):
+            key, used = jax.random.split(state[0])
+            return key, lax.cond(i % 2, lambda x: noisy(x, jax.random.split(used)[0]), jnp.cos, state[1])
+
+        key, x = lax.fori_loop(0, count, step, (jax.random.key(0), x))
+        return step(count, (key, x))[1].sum()
+
+    agrees_with_jax(f, normal(2), 5)
+    jax.eval_shape(jax.vmap(mj.grad(f)), normal(3, 2), np.arange(3))
+
+
 def test_second_order_under_vmap():
     def curvature(outer, inner):
         return jax.vmap(outer(inner(lambda x, count: drift(x, x, count))), (None, 0))(0.3, np.array([0, 2, 9]))
