@@ -107,14 +107,18 @@ def det(point: Point, da: Any) -> list[Any]:
     return [((_small_cofactors(a) if a.shape[-1] <= 3 else _cofactors(a)) * da).sum((-2, -1))]
 
 
+def _small_inverse_transposed(a: Any) -> Any:
+    """For two rows. They are scaled first, since a determinant whose logarithm is wanted may well be out of range."""
+    roots = jnp.sqrt(jnp.abs(lax.stop_gradient(a)))
+    scale = largest(roots * roots[..., ::-1, ::-1]).astype(a.dtype)
+    minors = _small_cofactors(a / scale)
+    return minors / ((minors * a)[..., :1, :].sum(-1, keepdims=True))
+
+
 @tangent_map("slogdet")
 def slogdet(point: Point, da: Any) -> list[Any]:
     """``tr(A⁻¹ dA)`` is the tangent of the complex logarithm of the determinant."""
     (a,), (sign, _) = point.args, point.factors
-    if a.shape[-1] == 2:
-        minors = _small_cofactors(a)
-        inverse = minors / (minors * a)[..., :1, :].sum(-1, keepdims=True)
-    else:
-        inverse = inverse_of(a).mT
+    inverse = _small_inverse_transposed(a) if a.shape[-1] == 2 else inverse_of(a).mT
     d_log = (inverse * da).sum((-2, -1))
     return [(d_log - real_part(d_log)) * sign if jnp.iscomplexobj(a) else None, d_log.real]

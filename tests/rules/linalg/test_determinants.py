@@ -39,6 +39,12 @@ def test_partial_products_do_not_overflow():
     assert_same(gradient(total_det, np.diag(values)), np.diag(1 / values), rtol=1e-9, atol=0)
 
 
+@pytest.mark.parametrize("scale", [1e-170, 1e170])
+def test_the_logarithm_of_a_determinant_that_is_out_of_range(scale):
+    a = normal(2, 2)
+    assert_same(gradient(lambda a: jnp.linalg.slogdet(scale * a)[1], a), np.linalg.inv(a).T)
+
+
 def test_second_order_at_every_rank():
     assert_matches_differences(mj.grad(total_det), singular(4))
 
