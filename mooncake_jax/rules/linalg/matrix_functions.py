@@ -86,6 +86,8 @@ class _Sum:
         for chain in self.chains:
             for weight in chain.weights:
                 factor = _as_vector(next(found), weight, values.ndim)
+                if weight.order != chain.order:  # the vectors were sliced or reversed after it had scaled them
+                    factor = factor[..., np.array([weight.order.index(value) for value in chain.order])]
                 factor = jnp.conj(factor) if weight.is_conjugated != chain.conjugates else factor
                 dtype = np.promote_types(kept.dtype, factor.dtype)
                 kept = (jnp.divide if weight.is_divisor else jnp.multiply)(kept.astype(dtype), factor.astype(dtype))
@@ -133,7 +135,9 @@ def divided_differences(rows: Sequence[Any], columns: Sequence[Any]) -> Any:
     scale = jnp.abs(x).max(-2, keepdims=True)
     is_consistent = jnp.abs(rise - mean * gap) <= 8 * eps * (jnp.abs(fx) + jnp.abs(fy) + jnp.abs(mean) * scale)
     is_near = (jnp.abs(gap) <= eps**0.25 * scale) & (jnp.abs(y_slope - x_slope) <= eps**0.25 * jnp.abs(mean))
-    use_mean = (is_consistent & is_near) | ((gap == 0) & (rise == 0) & (x_slope == y_slope))
+    # Where `f` is stationary the slopes are not near each other in ratio, but the rise is all rounding error.
+    is_flat = jnp.abs(gap) * (jnp.abs(x_slope) + jnp.abs(y_slope)) < eps * (jnp.abs(fx) + jnp.abs(fy))
+    use_mean = (is_consistent & (is_near | is_flat)) | ((gap == 0) & (rise == 0) & (x_slope == y_slope))
     has_jump = are_tied(x, y) & ~is_consistent
     return jnp.where(use_mean, mean, jnp.where(has_jump, jnp.nan, rise / jnp.where(use_mean, 1, gap)))
 
@@ -175,6 +179,8 @@ def _svd_terms(form: _Sum, sides: Sequence[int], factors: Sequence[Any], da: Any
     stretch, twist = (inside + dagger(inside)) / 2, (inside - dagger(inside)) / 2
     if sides[0] != sides[1]:  # f acts as an odd function of the singular values
         at_zero, twisting = slope, divided_differences((-values, -f, slope), (values, f, slope))
+        if not jnp.iscomplexobj(da):  # no phase can turn, so a zero value does no harm
+            twisting = jnp.where(on_diagonal(twisting), 0, twisting)
     else:  # as an even one, which has a kink at zero unless it is flat there
         at_zero = jnp.where(slope == 0, slope, jnp.nan)
         twisting = _ratio(as_row(f) - as_column(f), as_row(values) + as_column(values), as_row(at_zero))

@@ -23,6 +23,8 @@ from .axes import REARRANGING, Labels, backwards, forwards, is_elementwise, labe
 SPECTRAL = "spectral"
 # For each factorisation: which result holds the values, and the spectral axis of those that hold vectors.
 FACTORISATIONS = {"eigh": (1, {0: -1}), "svd": (0, {1: -1, 2: -2})}
+# Ops that change some elements of their first operand, and leave each in its place.
+_OVERWRITES = frozenset({"scatter", "scatter-add", "scatter-mul", "dynamic_update_slice"})
 _LONGEST_CHAIN = 16
 _DEEPEST_WEIGHT = 64
 
@@ -262,11 +264,24 @@ class WeightsProgram:
         if is_uniform and (atom not in self._graph.active or SPECTRAL not in labels):
             return self.leaves.setdefault(atom, Var(atom.aval))
         op, key = self._graph.producer(atom), (atom, labels, places)
-        if op is None or depth == 0 or op.has_effects or not (op.name in REARRANGING or is_elementwise(op)):
+        if op is None or depth == 0 or op.has_effects:
             return None
         if key not in self._copies:
-            self._copies[key] = self._copy_op(op, labels, places, depth)
-        return self._copies[key]
+            if op.name in _OVERWRITES and is_uniform:
+                self._copies[key] = self._copy_overwrite(op, labels, places, depth)
+            elif op.name in REARRANGING or is_elementwise(op):
+                self._copies[key] = self._copy_op(op, labels, places, depth)
+        return self._copies.get(key)
+
+    def _copy_overwrite(self, op: Op, labels: Labels, places: Places, depth: int) -> Atom | None:
+        """As in ``values.at[k:].set(0)``: what is written must be constant."""
+        operand, *rest = op.inputs
+        copied = (
+            None if any(atom in self._graph.active for atom in rest) else self._copy(operand, labels, places, depth - 1)
+        )
+        if copied is None:
+            return None
+        return self._append(op, [copied, *(self.leaves.setdefault(atom, Var(atom.aval)) for atom in rest)])
 
     def _copy_op(self, op: Op, labels: Labels, places: Places, depth: int) -> Atom | None:
         inputs = []
@@ -280,5 +295,8 @@ class WeightsProgram:
             if copied is None:
                 return None
             inputs.append(copied)
+        return self._append(op, inputs)
+
+    def _append(self, op: Op, inputs: Sequence[Atom]) -> Atom:
         self._ops.append(op.rewired(inputs, [Var(op.outputs[0].aval)]))
         return self._ops[-1].outputs[0]

@@ -24,11 +24,22 @@ OF_EIGH = {
     "applied": (lambda w, v, b: v @ ((v.T @ b) / w), TIED, normal(3)),
     "truncated": (lambda w, v: (v[:, ::-1][:, 1:] * w[::-1][1:] ** 2) @ v[:, :2][:, ::-1].T, TIED),
     "discarded root": (lambda w, v: (v * jnp.sqrt(jnp.maximum(w, 0))) @ v.T, with_spectrum([-1, -1, 4])),
+    "sliced after scaling": (lambda w, v: (v * w**2)[:, :2] @ v[:, :2].T, TIED),
+    "reversed after scaling": (lambda w, v: (v * w**2)[:, ::-1] @ v[:, ::-1].T, TIED),
+    "stationary at the tie": (
+        lambda w, v: (v * (w - 3 * jnp.log(w))[:, None]) @ v.mT,
+        np.eye(3) * (3 + 1e-14 * normal(4, 1, 3)),
+    ),
     "weights of other values": (lambda w, v: (v * w[::-1]) @ v.T, normal(3, 3)),
 }
 OF_SVD = {
     "polar": (lambda u, s, vh: u[:, :2] @ vh, UNITARY[:, :2]),
     "zero values": (lambda u, s, vh: (u * jnp.tanh(s)) @ vh[:3], np.eye(3, 4) * [1, 0, 0, 0]),
+    "values overwritten": (lambda u, s, vh: (u * s.at[1:].set(0)) @ vh, np.diag([2.0, 0, 0])),
+    "rotation of planar points": (
+        lambda u, s, vh: u @ jnp.diag(jnp.array([1, 1, jnp.sign(jnp.linalg.det(u @ vh))])) @ vh,
+        np.diag([3.0, 2, 0]),
+    ),
     "projector": (lambda u, s, vh: u[:, :2] @ u[:, :2].T, np.eye(5, 4) * [1, 1, 0, 0]),
 }
 
