@@ -101,7 +101,7 @@ def explain(
         given = tree.unflatten([traced_arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
         function, primals = of_dynamic_leaves(*arguments.choose(f, chosen, given, {}))
         with for_platform(platform):
-            adjoint = Traced(function, primals, has_aux, options).adjoint(whole=True)
+            adjoint = Traced(function, primals, has_aux, options).fresh_adjoint(whole=True)
         reports.append(Report(arguments.name_of(f), adjoint, platform, options))
 
     jax.eval_shape(derive, arrays)

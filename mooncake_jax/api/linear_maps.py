@@ -73,7 +73,7 @@ _Linearized = tuple[Sequence[Any], Program, Sequence[Any], Sequence[bool]]
 
 def _split_pushforward(traced: Traced) -> _Linearized | None:
     """Cut the forward sweep by dependence on the tangents. A loop that carries both is run on each side."""
-    pushforward = traced.pushforward()
+    pushforward = traced.fresh_pushforward()
     program, count = pushforward.program, len(pushforward.active)
     primals, seeds = program.inputs[: len(traced.args)], program.inputs[len(traced.args) :]
     tainted = dependents(program.ops, seeds)
@@ -88,7 +88,7 @@ def _split_pushforward(traced: Traced) -> _Linearized | None:
 
 def _transposed_pullback(traced: Traced) -> _Linearized:
     """The way round for a loop with effects, which must not run twice: the reverse pass has none."""
-    adjoint = traced.adjoint()
+    adjoint = traced.fresh_adjoint()
     outputs, residuals = adjoint.run_forward(*traced.args)
     active = [False] * len(residuals) + [True] * len(adjoint.seeds)
     context = traced.context.replace(linear=True)

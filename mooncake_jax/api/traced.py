@@ -19,6 +19,7 @@ from ..engine.forward import derive_pushforward
 from ..engine.reverse import derive_adjoint
 from ..program.stage import stage_user_function
 from . import arguments
+from .recurring import remembered
 
 _known_platform: contextvars.ContextVar[str | None] = contextvars.ContextVar("platform", default=None)
 
@@ -81,13 +82,20 @@ class Traced:
 
         return flat
 
-    def adjoint(self, whole: bool = False) -> Adjoint:
+    def fresh_adjoint(self, whole: bool = False) -> Adjoint:
         """Its seeds are the cotangents of the floating-point outputs."""
         forms = [dense_form(aval) if flag else None for aval, flag in zip(self.program.out_avals, self.wanted)]
         return derive_adjoint(self.program, self.active, forms, self.context, dense=True, whole=whole)
 
-    def pushforward(self) -> Pushforward:
+    def fresh_pushforward(self) -> Pushforward:
         return derive_pushforward(self.program, self.active, self.wanted, self.context)
+
+    def adjoint(self, whole: bool = False) -> Adjoint:
+        """As ``fresh_adjoint``, but only to be run, which outside ``jit`` allows short cuts."""
+        return remembered(lambda: self.fresh_adjoint(whole), self.program, self.context, ("reverse", *self.wanted))
+
+    def pushforward(self) -> Pushforward:
+        return remembered(self.fresh_pushforward, self.program, self.context, ("forward", *self.wanted))
 
     def watch(self, positions: Sequence[int] | None = None) -> Watch:
         """What checks the results, in debug mode. ``positions`` are those of the primals among the arguments."""

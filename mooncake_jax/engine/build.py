@@ -8,6 +8,7 @@ import jax
 
 from .. import _compat
 from ..errors import MissingRuleError
+from ..program.fingerprint import Key
 from ..program.ir import Op
 from ..program.read import CALLS
 from . import contract, conversions, registry
@@ -59,28 +60,13 @@ def _cached(mode: Mode, site: Site) -> Built:
     return built
 
 
-class _Key:
-    """A tuple that is hashed once."""
-
-    __slots__ = ("hash", "parts")
-
-    def __init__(self, *parts: Any) -> None:
-        self.parts, self.hash = parts, hash(parts)
-
-    def __hash__(self) -> int:
-        return self.hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Key) and self.parts == other.parts
-
-
 def _signature_key(mode: Mode, site: Site) -> Hashable | None:
     op = site.op
     leaves, tree = jax.tree.flatten(site.cotangents)
     operation = (op.eqn.primitive, op.name, op.body, tuple(op.params.items()), op.eqn.ctx, tuple(site.avals))
     request = (mode, site.active, site.wanted, tree, tuple(leaves))
     try:
-        return _Key(operation, request, site.context.key, _compat.trace_context())
+        return Key(operation, request, site.context.key, _compat.trace_context())
     except TypeError:  # another library's primitive may have unhashable parameters
         return None
 

@@ -29,18 +29,24 @@ class Var:
 class Const:
     """A value fixed when the program was traced: a number, an array, or a tracer of an enclosing transform."""
 
-    __slots__ = ("aval", "value")
+    __slots__ = ("_value", "aval", "was_read")
 
     def __init__(self, aval: Aval, value: Any) -> None:
         self.aval = aval
-        self.value = value
+        self._value = value
+        self.was_read = False  # until it is, whatever was made from the program holds for any other value too
+
+    @property
+    def value(self) -> Any:
+        self.was_read = True
+        return self._value
 
     @property
     def is_traced(self) -> bool:
-        return isinstance(self.value, _compat.Tracer)
+        return isinstance(self._value, _compat.Tracer)
 
     def __repr__(self) -> str:
-        return f"Const({self.value!r})"
+        return f"Const({self._value!r})"
 
 
 Atom = Var | Const
@@ -152,7 +158,11 @@ class Program:
         """The same program, taking these of its constants as leading inputs."""
         names: dict[Atom, Atom] = {const: Var(const.aval) for const in consts}
         inputs: list[Any] = [*names.values(), *self.inputs]
-        return Program(inputs, rename(self.ops, names), [names.get(atom, atom) for atom in self.outputs])
+        return dataclasses.replace(self.renamed(names), inputs=inputs)
+
+    def renamed(self, names: Mapping[Any, Atom]) -> Program:
+        """The same program, reading ``names[atom]`` wherever it reads ``atom``."""
+        return Program(self.inputs, rename(self.ops, names), [names.get(atom, atom) for atom in self.outputs])
 
 
 def prune(ops: Sequence[Op], outputs: Iterable[Atom], keep_effects: bool = True) -> list[Op]:

@@ -10,6 +10,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -63,7 +64,10 @@ class Test:
         def evaluate(test: Any) -> Any:
             if test not in known:
                 value = known[test.atom]
-                known[test] = jnp.zeros_like(value, bool) | test.function(value, *map(evaluate, test.parts))
+                found = test.function(value, *map(evaluate, test.parts))
+                whole = jax.typeof(value).update(dtype=np.dtype(bool), weak_type=False)
+                is_whole = isinstance(found, jax.Array) and jax.typeof(found) == whole
+                known[test] = found if is_whole else jnp.zeros_like(value, bool) | found
             return known[test]
 
         return (known[self.atom] == 0) & ~evaluate(self)
@@ -71,7 +75,8 @@ class Test:
 
 def vanishing_test(atom: Atom, order: float, graph: Graph) -> Test | None:
     """A test for where ``atom`` is zero to this order in what is being differentiated, unless it is nowhere."""
-    return _Search(graph).test(atom, order, _DEPTH)
+    # A plain zero passes for any order within rounding of 1, but `x**0.995` has an infinite slope there.
+    return _Search(graph).test(atom, max(order, _ROUNDING**2), _DEPTH)
 
 
 def _either(value: Any, *results: Any) -> Any:

@@ -1,0 +1,72 @@
+"""Reusing the derivative of a program that keeps coming back outside ``jit``.
+
+The function is still traced on every call, so nothing that it closes over is ever stale. What is reused is the
+derivative of an equal program, and only if the constants that were looked at in deriving it are equal too.
+"""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from .. import _compat
+from ..engine.context import Context, RecentCache
+from ..engine.derivatives import Adjoint, Pushforward
+from ..program.fingerprint import IncomparableError, Key, contents, fingerprint
+from ..program.groups import grouped
+from ..program.ir import Atom, Program, Var
+
+D = TypeVar("D", Adjoint, Pushforward)
+
+# Each entry keeps its ops alive, and the compiled code of its loops.
+_recent = RecentCache(32)
+_MOST_OPS = 5000
+
+
+@dataclasses.dataclass(frozen=True)
+class _Entry:
+    derivative: Any  # reads the `slots`, so that it keeps none of the user's arrays
+    slots: Sequence[Var]  # one for each constant of the program
+    inspected: Sequence[int]  # the constants on whose values the derivative may depend
+    values: Sequence[bytes]
+
+
+def remembered(derive: Callable[[], D], program: Program, context: Context, request: Hashable) -> D:
+    """``derive()``, fit only to be run. ``request`` tells apart the derivatives of one program."""
+    # An enclosing transform would differentiate the result again, through rules that were not compared.
+    if not _compat.is_top_level():
+        return derive()
+    try:
+        if len(program.ops) > _MOST_OPS:
+            raise IncomparableError
+        structure, consts = fingerprint(program)
+        key = Key(structure, request, context.key, context.platform, _compat.trace_context())
+    except (IncomparableError, TypeError):  # another library's primitive may have unhashable parameters
+        return _changed(derive(), grouped)
+
+    entry = _recent.get(key)
+    if entry is not None and contents([consts[index] for index in entry.inspected]) == entry.values:
+        return _renamed(entry.derivative, dict(zip(entry.slots, consts)))
+
+    derived = derive()
+    derivative = _changed(derived, grouped)
+    if any(step.choice.ran_user_code for step in derived.steps):  # it may read globals, which change
+        return derivative
+    inspected = [index for index, const in enumerate(consts) if const.was_read]
+    try:
+        values = contents([consts[index] for index in inspected])
+    except IncomparableError:
+        return derivative
+    slots = [Var(const.aval) for const in consts]
+    _recent.put(key, _Entry(_renamed(derivative, dict(zip(consts, slots))), slots, inspected, values))
+    return derivative
+
+
+def _renamed(derivative: D, names: Mapping[Any, Atom]) -> D:
+    return _changed(derivative, lambda program: program.renamed(names))
+
+
+def _changed(derivative: D, change: Callable[[Program], Program]) -> D:
+    if isinstance(derivative, Pushforward):
+        return Pushforward(change(derivative.program), derivative.active)
+    forward, reverse = change(derivative.forward), change(derivative.reverse)
+    return dataclasses.replace(derivative, forward=forward, reverse=reverse, steps=())
