@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from ...engine.cotangents import Cotangent, keep_live, masked, unmask
@@ -79,14 +81,28 @@ def picked_log_probabilities(op: Op, graph: Graph) -> Rewrite | None:
         return None
 
     def rewritten(x: Any, labels: Any, *values: Any) -> Any:
-        picked = op.bind(x, labels)
+        picked, numbers = op.bind(x, labels), params["dimension_numbers"]
+        # A label that is out of range gives NaN, and that has no slope by the shifts either.
+        is_filled = _out_of_range(op, labels) if fills else None
         for value, shift in zip(values, shifts):
-            # Clipping sends every label to the one entry that the shift has for its row.
             row = broadcast_operand(value, shift, x)
-            picked -= lax.gather(row, labels, params["dimension_numbers"], params["slice_sizes"], mode="clip")
+            entries = lax.gather(row, labels, numbers, params["slice_sizes"], mode="clip")  # one for each row
+            picked -= jnp.where(is_filled, lax.stop_gradient(entries), entries) if fills else entries
         return picked
 
     return Rewrite([x, labels, *(shift.atom for shift in shifts)], rewritten)
+
+
+def _out_of_range(gather: Op, labels: Any) -> Any:
+    """Which of its results a gather fills in, with size 1 along the axes of the slices."""
+    shape, sizes, numbers = (
+        gather.inputs[0].aval.shape,
+        gather.params["slice_sizes"],
+        gather.params["dimension_numbers"],
+    )
+    last = [min(shape[axis] - sizes[axis], np.iinfo(labels.dtype).max) for axis in numbers.start_index_map]
+    beyond = labels > np.array(last, labels.dtype, ndmin=labels.ndim)
+    return lax.expand_dims((beyond | (labels < 0)).any(-1), numbers.offset_dims)
 
 
 def _has_one_per_row(shift: View, frame: View, gather: Op) -> bool:

@@ -75,6 +75,15 @@ def test_discarded_rows_do_not_touch_the_gradient():
     assert_same(fast, plain)
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.uint8])
+def test_a_label_that_is_out_of_range_has_no_gradient(dtype):
+    x, labels = np.float32(LOGITS), (LABELS % 4).astype(dtype)
+    labels[1], labels[2, 0] = 4, np.array(-100).astype(dtype)
+    loss = lambda x: cross_entropy(x, labels).sum()
+    want = np.where((labels >= 0) & (labels < 4), jax.nn.softmax(x) - (np.arange(4) == labels), 0)
+    assert_same(jax.jit(mj.grad(loss))(x), want)
+
+
 def test_cross_entropy_scatters_into_no_array_of_zeros():
     jaxpr = jax.make_jaxpr(mj.grad(lambda x: cross_entropy(x).sum()))(np.float32(LOGITS))
     made_by = {var: eqn.primitive.name for eqn in equations(jaxpr) for var in eqn.outvars}
