@@ -28,7 +28,7 @@ from .views import Formula, View, broadcast_operand, deviation, is_large_real, i
 
 
 @fused("sum_of_squares")
-def _sum_of_squares(x: Any, centre: Any, *, axes: tuple[int, ...]) -> Any:
+def _sum_of_squares(x: Any, centre: Any, *, axes: tuple[int, ...], about_mean: bool) -> Any:
     return lax.reduce_sum(lax.square(x - centre), axes)
 
 
@@ -45,9 +45,18 @@ def variance(op: Op, graph: Graph) -> Rewrite | None:
     x, centre = found
     if x.aval.dtype != op.outputs[0].aval.dtype:
         return None
-    return Rewrite(
-        [x, centre.atom], lambda x, value: _sum_of_squares(x, broadcast_operand(value, centre, x), axes=axes)
-    )
+    params = {"axes": axes, "about_mean": _comes_from_sum(graph, centre.atom, x, axes)}
+    return Rewrite([x, centre.atom], lambda x, value: _sum_of_squares(x, broadcast_operand(value, centre, x), **params))
+
+
+def _comes_from_sum(graph: Graph, atom: Atom, x: Atom, axes: tuple[int, ...]) -> bool:
+    """Whether ``atom`` is a multiple of ``x.sum(axes)``, as the mean is."""
+    op = graph.producer(View.of(atom).source(graph).atom, "div", "mul", "reduce_sum")
+    if op is not None and op.name != "reduce_sum":
+        op = graph.producer(View.of(op.inputs[0]).source(graph).atom, "reduce_sum")
+    if op is None or tuple(op.params["axes"]) != axes:
+        return False
+    return View.of(op.inputs[0]).source(graph) == View.of(x).source(graph)
 
 
 @built_in("reverse", "sum_of_squares", fast=True, masks=True)
@@ -57,8 +66,10 @@ def centred_sum_of_squares(site: Site) -> Callable[..., Any] | None:
     axes = site.params["axes"]
 
     def rule(x: Any, centre: Any) -> Any:
-        # This sum is the mean's own, so XLA finds it already computed.
-        sum_of_deviations = sums.total(x, axes) - (x.size // site.out_avals[0].size) * centre
+        if site.params["about_mean"]:  # XLA finds this sum already computed
+            sum_of_deviations = sums.total(x, axes) - (x.size // site.out_avals[0].size) * centre
+        else:  # a learnt centre needs the digits that the difference of two sums would lose
+            sum_of_deviations = sums.sum_of(lax.sub, (x, centre), axes)
 
         def pullback(cotangent: Cotangent) -> list[Cotangent]:
             dy, live = with_axes_kept(cotangent, axes)

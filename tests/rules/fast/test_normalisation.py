@@ -142,6 +142,13 @@ def test_float32_is_accurate_far_from_zero():
         assert np.linalg.norm(np.asarray(a) - np.asarray(b)) < 1e-4 * np.linalg.norm(b)
 
 
+def test_a_learnt_centre_is_accurate_far_from_zero():
+    x, centre = np.float32(1e4 + np.random.default_rng(0).standard_normal(10_000)), np.float32(1e4)
+    function = lambda centre: ((x - centre) ** 2).sum()
+    assert "centred_sum_of_squares" in rules(function, centre)
+    np.testing.assert_allclose(jax.jit(mj.grad(function))(centre), -2 * (np.float64(x) - 1e4).sum(), rtol=1e-5)
+
+
 @pytest.mark.parametrize("layout", ["layer", "instance"])
 def test_a_discarded_example_of_nan_does_not_touch_the_gradient(layout):
     axes, (x, gain, bias) = arguments(layout, np.float32)
