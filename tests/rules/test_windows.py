@@ -107,6 +107,13 @@ def test_discarded_elements_do_not_touch_the_gradient(config):
     np.testing.assert_array_equal(masked, [np.inf, 0.25, 0, 0, 0])
 
 
+def test_a_float_with_no_infinity():
+    dtype = jnp.float8_e4m3fn
+    function = lambda x: lax.reduce_window(x, jnp.finfo(dtype).min, lax.max, (2,), (2,), "VALID")
+    y, pullback = mj.vjp(function, np.array([1, 2, 4, 3], dtype))
+    assert_same((y, *pullback(y)), (np.array([2, 4], dtype), np.array([0, 2, 4, 0], dtype)))
+
+
 @pytest.mark.parametrize(("kind", "config"), [(kind, config) for kind in ("max", "sum") for config in CONFIGS])
 def test_a_window_that_does_not_fit_gives_a_zero_gradient(kind, config):
     x = np.ones((2, 3), np.float32)

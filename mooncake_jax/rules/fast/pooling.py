@@ -16,6 +16,8 @@ def _unrolled_window(site: Site, *, spread_only: bool = False) -> Window | None:
     window = window_of(site)
     if not jnp.issubdtype(site.avals[0].dtype, jnp.floating):
         site.note("only real arrays are pooled by slices")
+    elif site.avals[0].dtype.itemsize == 1:
+        site.note("the padding is an infinity, which most 8-bit floats lack")
     elif not (window.spreadable if spread_only else window.unrollable):
         site.note(f"the window is longer than {pooling.LONGEST_SIDE}, or the shape is empty or symbolic")
     elif site.platform == "cpu":
