@@ -35,7 +35,7 @@ class Inputs(NamedTuple):
     key: Any
     value: Any
     bias: Any = None
-    dropout: Sequence[Any] = ()
+    dropout: Sequence[Any] = ()  # factors, of which a boolean one selects
     mask_operands: Sequence[Any] = ()
 
     @property
@@ -174,6 +174,7 @@ def _widened(inputs: Inputs) -> Inputs:
 
 
 def _dropped(tile: Tile, weights: Array, inputs: Inputs) -> Array:
-    for factor in inputs.dropout:
-        weights = weights * tile.entries(factor).astype(weights.dtype)
+    # Selections come last, as a factor need not be finite where its weight is dropped.
+    for factor in sorted(map(tile.entries, inputs.dropout), key=lambda factor: factor.dtype == bool):
+        weights = jnp.where(factor, weights, 0) if factor.dtype == bool else weights * factor.astype(weights.dtype)
     return weights

@@ -90,9 +90,11 @@ class _Match:
         self.frame = second.inputs[side].aval
         self.lengths = self.frame.shape[roles.query_axis], self.frame.shape[roles.key_axis]
 
-        # Selecting the weights by the mask as well is how a query that sees no key is made zero.
+        # Selecting the weights by the mask as well is how a query that sees no key is made zero. That equals a fill
+        # of minus infinity, unless a bias can bring the keys that it does see down to the level of the fill.
         masks, fill = self.scores.masks, -math.inf if self.scores.fill is None else self.scores.fill
-        masks_again = bool(masks) and set(masks) <= set(weights.kept) and fill < -kernels.HOPELESS_GAP
+        is_hopeless = fill == -math.inf or (fill < -kernels.HOPELESS_GAP and not self.scores.biases)
+        masks_again = bool(masks) and set(masks) <= set(weights.kept) and is_hopeless
         self.mask_operands: list[View] = []
         self.dropout_operands: list[View] = []
         mask = self._formula(masks, self.mask_operands)
@@ -134,15 +136,14 @@ class _Match:
             and kernels.is_worth_tiling(self.frame.size, *self.lengths, depth)
             and all(roles.key_axis not in view.span for view, _ in self.query_factors)
             and all(mesh_axes is None or axis == roles.batch_axis for mesh_axes, axis in partitions)
-            and not self._may_discard_nan()
         )
 
     def _may_discard_nan(self) -> bool:
-        """The kernel multiplies the weights where the program selects them, and so would keep a row of NaN."""
-        if self.kept is None or self.scoring.zero_if_all_masked:
-            return False
-        fixed_bias = any(view.atom not in self.graph.active for view in self.scores.biases)
-        return (fixed_bias or self.scores.fill == -math.inf) and not self.causal
+        """Whether selecting the weights may be how the program gets rid of a query whose softmax is NaN."""
+        if any(self.roles.key_axis not in view.span for view in self.dropout_operands):
+            return True
+        may_hide_every_key = bool(self.scores.biases) or self.scores.fill == -math.inf
+        return may_hide_every_key and not self.scoring.zero_if_all_masked and not self.causal
 
     @functools.cached_property
     def causal(self) -> bool | None:
@@ -161,6 +162,10 @@ class _Match:
         return None if jax.device_count() == 1 or all(roles.batch_axis not in view.span for view in views) else False
 
     def rewritten(self, *arrays: Any) -> Any:
+        with jax.numpy_dtype_promotion("standard"):  # the conversions between the steps are left out
+            return self._call_kernel(arrays)
+
+    def _call_kernel(self, arrays: Sequence[Any]) -> Any:
         roles, values, (out,) = self.roles, dict(zip(self.views, map(jnp.asarray, arrays))), self.second.outputs
         outer_shape = tuple(1 if axis is None else self.frame.shape[axis] for axis in self.outer)
 
@@ -177,6 +182,12 @@ class _Match:
 
         query = four_axes(roles.query, roles.query_axis, roles.depth, whole=True)
         key, value = (four_axes(view, roles.key_axis, roles.depth, whole=True) for view in (roles.key, roles.value))
+        # A query or a key that a mask hides altogether may be NaN, and a product with zero would keep that.
+        for view, keeps in self.scores.masks:
+            if not {roles.query_axis, roles.key_axis} <= view.span:
+                seen = per_score([view])[0] == keeps
+                query = query if roles.key_axis in view.span else jnp.where(seen, query, 0)
+                key = key if roles.query_axis in view.span else jnp.where(seen.mT, key, 0)
         for view, divides in self.query_factors:
             (factor,) = per_score([view])
             query = query / factor if divides else query * factor
@@ -192,5 +203,7 @@ class _Match:
         dtypes = (first.outputs[0].aval.dtype, self.weights.logits.aval.dtype, self.frame.dtype, out.aval.dtype)
         scoring = dataclasses.replace(self.scoring, causal=has_staircase(*self.lengths) and self.causal)
         result = _attention(*leaves, tree=tree, scoring=scoring, precisions=precisions, dtypes=dtypes)
+        if self.kept is not None and self._may_discard_nan():
+            result = jnp.where(dropout[0].any(-1, keepdims=True), result, 0)
         order = [*self.outer, roles.query_axis, roles.depth]
         return arrange(result.reshape(*outer_shape, *result.shape[-2:]), order, roles.result)

@@ -204,6 +204,47 @@ def test_a_discarded_query_of_nan_does_not_touch_the_gradient():
     assert_same([fast[1][i] for i in (0, 2, 3)], [plain[1][i] for i in (0, 2, 3)], atol=1e-5)
 
 
+OTHERS = np.arange(T) != 4
+UNPADDED = LOWER & (np.arange(T) > 2)
+# The step before the softmax, the step after it, and which of the queries and keys has a row of NaN.
+SELECTIONS = {
+    "a bias as low as the fill": (
+        lambda s, bias: jnp.where(LOWER, s + np.where(np.arange(T) > 2, 0, -1e9), -1e9),
+        lambda w: jnp.where(LOWER, w, 0),
+        None,
+    ),
+    "a learnt bias that hides every key": (
+        lambda s, bias: s + (bias + np.where(UNPADDED, 0, -np.inf)),
+        lambda w: jnp.where(UNPADDED, w, 0),
+        None,
+    ),
+    "an infinite factor": (lambda s, bias: s, lambda w: jnp.where(LOWER, w / np.float32(LOWER), 0), None),
+    "a dropped query": (lambda s, bias: s, lambda w: jnp.where(OTHERS[:, None], w, 0), 0),
+    "a masked query": (lambda s, bias: jnp.where(OTHERS[:, None], s, -1e9), lambda w: w, 0),
+    "a masked key": (lambda s, bias: jnp.where(~OTHERS, -1e9, s), lambda w: w, 1),
+}
+
+
+@pytest.mark.parametrize("name", SELECTIONS)
+def test_what_is_selected_away_touches_nothing(name):
+    before, after, spoilt = SELECTIONS[name]
+    function = lambda q, k, v, bias: after(jax.nn.softmax(before(q @ k.T, bias))) @ v
+    args = normal(*[(T, D)] * 3, (T, T), dtype=np.float32)
+    if spoilt is not None:
+        args[spoilt][4] = np.nan
+    assert strategy(function, *args) is not None
+    assert_same(*fast_and_plain(function, *args), atol=1e-5)
+
+
+def test_strict_promotion():
+    def function(q, k, v, scale):
+        return jax.nn.softmax((q @ k.T).astype(np.float32) * scale).astype(v.dtype) @ v
+
+    args = *normal(*[(T, D)] * 3, dtype=jnp.bfloat16), np.ones((T, 1), np.float32)
+    with jax.numpy_dtype_promotion("strict"):
+        assert strategy(function, *args) == EVERY
+
+
 def test_bfloat16_is_computed_in_float32():
     function, args = jax.nn.dot_product_attention, [a.astype(jnp.bfloat16) for a in normal(*[(1, 5, 2, D)] * 3)]
     assert strategy(function, *args) == EVERY
