@@ -78,6 +78,39 @@ def test_devices_that_branch_and_loop_in_their_own_ways():
         mj.grad(lambda w: per_device(divergent(jax.nn.softplus))(w, x).sum())(W)
 
 
+def own_steps(w, x):
+    return lax.fori_loop(0, (3 * jnp.abs(x.sum())).astype(int), lambda i, h: jnp.sin(h * w + i), x)
+
+
+# In each, JAX types as shared something that differs between devices.
+MISTYPED = {
+    "result": lambda w, x: lax.cond(x[0] > 0, lambda: jnp.sin(w), lambda: jnp.exp(w)) * x,
+    "constant result": lambda w, x: lax.cond(x[0] > 0, lambda: 2.0, lambda: 3.0) * w * x,
+    "saved constant": lambda w, x: lax.cond(x[0] > 0, lambda: x * x, lambda: jnp.cos(jnp.arange(2.0)) * x),
+    "carry": lambda w, x: lax.scan(lambda h, r: (lax.cond(x[0] > 0, jnp.sin, jnp.cos, h * r), None), w, w)[0] * x,
+    "count": own_steps,
+    "counts": lambda w, x: jax.vmap(own_steps)(w, x),
+}
+
+
+@pytest.mark.parametrize("name", MISTYPED)
+def test_what_devices_disagree_on_is_not_taken_for_shared(name):
+    body, w, x = MISTYPED[name], W[0], np.float32([[0.3, 1], [-0.7, 3]])
+    f = lambda w, x: jnp.sin(per_device(lambda w, x: body(w, x[0])[None])(w, x)).sum()
+    # On the host, only one device's copy is left of anything that is typed as shared.
+    pullback = jax.device_get(jax.jit(lambda *args: mj.vjp(f, *args, config=mj.Config(fast_rules=False))[1])(w, x))
+    expected = jax.jit(jax.jacfwd(lambda w, x: jnp.sin(lax.map(lambda x: body(w, x), x)).sum(), (0, 1)))(w, x)
+    assert_same(jax.jit(lambda pullback: pullback(np.float32(1)))(pullback), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_sum_that_not_all_devices_would_reach_is_refused():
+    def loss(w, x):
+        return (w * x * jnp.multiply(*lax.cond(x[0] > 0, lambda: (w, w * x), lambda: (2 * w, x)))).sum()
+
+    with pytest.raises(mj.MissingRuleError, match=r"inside a cond .*pcast"):
+        jax.eval_shape(per_device(lambda w, x: mj.grad(loss)(w[0], x[0]), out_specs=P()), W, X[:2])
+
+
 def test_a_rule_that_mixes_shared_and_varying_values_has_its_cotangent_summed():
     assert_as_jax(per_device(lambda w, x: jax.scipy.special.xlogy(w[0], x**2 + 1) + jnp.logaddexp(w[1], x)), W, X)
 

@@ -9,4 +9,4 @@ from . import wrappers
 from . import shard_map
 from . import cond
 from . import loops
-from . import divergence
+from . import retyping

@@ -14,11 +14,13 @@ from ...engine.activity import dependencies
 from ...engine.context import Context
 from ...engine.cotangents import Cotangent, Pending, common_form, to_form, zero_tangent
 from ...engine.derivatives import Adjoint
+from ...engine.recompute import recompute
 from ...engine.registry import built_in
 from ...engine.site import Site
 from ...program.ir import Op, Program, nbytes
 from ...program.read import program_of
 from ..indexing.places import Part, is_small_part
+from .divergence import divergent_axes, require_no_shared_cotangent
 from .loops.in_place import in_place
 from .loops.loop import PASSES, is_nested
 from .loops.older_xla import in_cpu_form
@@ -68,6 +70,12 @@ def cond_reverse(site: Site) -> Callable[..., Any]:
     adjoints = [site.adjoint(branch, site.active[1:], site.cotangents or ()) for branch in branches]
     if is_nested(site):
         adjoints = [_lean(adjoint) for adjoint in adjoints]
+    if axes := divergent_axes(site.op):
+        # Where another branch runs its slot holds zeros, so a value that is typed as shared cannot be saved.
+        is_shared = lambda op: any(not axes <= var.aval.mat.varying for var in op.outputs)
+        adjoints = [recompute(adjoint, is_shared, barrier=False) for adjoint in adjoints]
+    for adjoint in adjoints:
+        require_no_shared_cotangent(site, [None, *adjoint.forms])
     saved = _Slots([[var.aval for var in adjoint.saved] for adjoint in adjoints])
     joins = [_Join(forms, aval) for *forms, aval in zip(*(adjoint.forms for adjoint in adjoints), site.avals[1:])]
     count = len(site.out_avals) - len(passes)

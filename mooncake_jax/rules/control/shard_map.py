@@ -18,12 +18,14 @@ from ...engine.site import Site
 from ...program.ir import Op
 from ...program.read import program_of
 from ...program.stage import stage
+from .retyping import with_true_types
 
 T = TypeVar("T")
 
 
 def _through_body(op: Op, context: Context) -> Sequence[int]:
-    return dependencies(program_of(op.params["jaxpr"]), context)
+    with op.eqn.ctx.manager:  # reading a loop in the body may trace, and so need the mesh's axes
+        return _inside(op, lambda: dependencies(program_of(op.params["jaxpr"]), context))
 
 
 def _mapped(site: Site, function: Callable[..., Any], in_specs: Sequence[Any], out_specs: Any) -> Callable[..., Any]:
@@ -31,10 +33,10 @@ def _mapped(site: Site, function: Callable[..., Any], in_specs: Sequence[Any], o
     return jax.jit(mapped) if site.context.eager else mapped
 
 
-def _inside(site: Site, function: Callable[..., T], specs: Sequence[Any] = (), *avals: Any) -> T:
+def _inside(op: Op, function: Callable[..., T], specs: Sequence[Any] = (), *avals: Any) -> T:
     """What ``function`` returns when it is traced where the body was, with the mesh's axes in scope."""
     found: list[T] = []
-    probe = _compat.shard_map_like(site.params, lambda *args: found.append(function(*args)), tuple(specs), None)
+    probe = _compat.shard_map_like(op.params, lambda *args: found.append(function(*args)), tuple(specs), None)
     leaves, tree = jax.tree.flatten(avals)
     _compat.trace_to_jaxpr(lambda *values: probe(*tree.unflatten(values)) or [], leaves)
     return found[0]
@@ -90,9 +92,9 @@ def shard_map_reverse(site: Site) -> Callable[..., Any]:
         return list(map(local_seed, cotangents, seed_specs, body.out_avals))
 
     def derive(cotangents: Sequence[Cotangent]) -> Any:
-        return site.adjoint(body, site.active, form_of(local_seeds(cotangents)))
+        return site.adjoint(with_true_types(body), site.active, form_of(local_seeds(cotangents)))
 
-    adjoint = _inside(site, derive, [seed_specs], _traced_forms(prepared, given_forms))
+    adjoint = _inside(site.op, derive, [seed_specs], _traced_forms(prepared, given_forms))
     kept_specs = [in_specs[index] for index in adjoint.kept]
     saved_specs = [_stacked_spec(site, var.aval) for var in adjoint.saved]
 
@@ -126,7 +128,8 @@ def _traced_forms(function: Callable[..., Any], forms: Any) -> Any:
 
 @built_in("forward", "shard_map", dependencies=_through_body)
 def shard_map_forward(site: Site) -> Callable[..., Any]:
-    pushforward = _inside(site, lambda: site.pushforward(program_of(site.params["jaxpr"]), site.active, site.wanted))
+    body = program_of(site.params["jaxpr"])
+    pushforward = _inside(site.op, lambda: site.pushforward(with_true_types(body), site.active, site.wanted))
 
     def with_tangents(specs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         return list(specs), [spec.to_tangent_spec() for spec in specs]

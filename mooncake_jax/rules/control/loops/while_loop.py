@@ -1,17 +1,18 @@
 """``while``: the first pass counts the steps, and the reverse pass tapes them a block at a time."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import lax
 
+from .... import _compat
 from ....engine import contract
 from ....engine.cotangents import Cotangent
 from ....engine.registry import built_in
 from ....engine.site import Site
 from ....errors import LoopMemoryError
+from ..divergence import divergent_axes, require_no_shared_cotangent
 from .checkpoints import Plan, Reversal, allocate, describe_bytes, out_of_memory, run_with_ring, store
 from .effects import NotRepeatableError
 from .forward import PushedLoop
@@ -43,6 +44,7 @@ def while_reverse(site: Site) -> Callable[..., Any]:
     if loop.tests_tangent(site):
         raise contract.not_linear(site)
     step = Step(site, loop)
+    require_no_shared_cotangent(site, [*map(step.forms.get, range(len(site.avals)))])
     try:
         strategy = _checkpointed(site, step) if step.taped else _counted(site, step)
     except NotRepeatableError as effect:
@@ -79,13 +81,25 @@ def _first_pass(step: Step, operands: Sequence[Any]) -> tuple[Callable[..., Any]
     return run_until, (step_number(), step.loop.goes_on(consts, carry), carry)
 
 
+def _saved_count(site: Site, count: Any) -> Callable[[], Any]:
+    """Keep the number of steps for the reverse pass, each device's own if they differ.
+
+    The counters that follow from it are typed as shared, as they were in the loop. Only a loop can give such a number.
+    """
+    if not (axes := divergent_axes(site.op)):
+        return lambda: count
+    own = _compat.pvary(count, tuple(axes - jax.typeof(count).mat.varying))
+    return lambda: lax.while_loop(lambda number: number < own, lambda number: number + 1, step_number())
+
+
 def _counted(site: Site, step: Step) -> Strategy:
     site.note("keeps only the number of steps")
 
     def strategy(operands: Sequence[Any]) -> Any:
         run_until, state = _first_pass(step, operands)
         count, _, carry = run_until(None, state)
-        return carry, functools.partial(_pull_from_tape, step, operands, count, [])
+        saved = _saved_count(site, count)
+        return carry, lambda totals: _pull_from_tape(step, operands, saved(), [], totals)
 
     return strategy
 
@@ -96,7 +110,8 @@ def _pull_from_tape(step: Step, operands: Sequence[Any], count: Any, tape: Seque
 
 
 def _checkpointed(site: Site, step: Step) -> Strategy:
-    plan = Plan.choose(site, step.snapshot_bytes, step.taped_bytes, is_nested(site))
+    # Each device would fill a ring in its own way, whatever the types of the snapshots say.
+    plan = Plan.choose(site, step.snapshot_bytes, step.taped_bytes, is_nested(site) or bool(divergent_axes(site.op)))
     site.note(
         f"checkpoints: tapes {plan.block} steps at a time, {describe_bytes(step.taped_bytes)} each, from "
         f"{plan.ring + plan.stack} snapshots of {describe_bytes(step.snapshot_bytes)}"
@@ -107,11 +122,11 @@ def _checkpointed(site: Site, step: Step) -> Strategy:
         (count, _, carry), ring = (
             run_with_ring(step, plan, run_until, state) if plan.ring else (run_until(None, state), None)
         )
+        saved = _saved_count(site, count)
 
         def pull(totals: Any) -> Any:
-            return Reversal(step, step.invariants(operands), count).pull_all(
-                plan, step.snapshot(state[2]), ring, totals
-            )
+            reversal = Reversal(step, step.invariants(operands), saved())
+            return reversal.pull_all(plan, step.snapshot(state[2]), ring, totals)
 
         return carry, pull
 
@@ -148,10 +163,11 @@ def _taped(site: Site, step: Step, effect: str) -> Strategy:
 
         state = step_number(), carry, allocate([var.aval for var in step.taped], capacity)
         count, carry, tape = lax.while_loop(lambda state: step.loop.goes_on(consts, state[1]), run_one, state)
+        saved = _saved_count(site, count)
 
         def pull(totals: Any) -> Any:
             like = jax.ShapeDtypeStruct((), count.dtype)
-            fitting = jax.pure_callback(checked, like, count, vmap_method="expand_dims")
+            fitting = jax.pure_callback(checked, like, saved(), vmap_method="expand_dims")
             return _pull_from_tape(step, operands, fitting, tape, totals)
 
         return carry, pull
