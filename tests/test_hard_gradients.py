@@ -139,6 +139,17 @@ LOG_SPACE = {
         [1, 0],
         [2, 4],
     ),
+    "masked weights of padding": (
+        lambda w: special.logsumexp(np.array([0, 1e4, NAN, INF, np.log(3)]), b=w * np.array([1, 0, 0, 0, 1])),
+        [1, 2, 3, 4, 1],
+        [0.25, 0, 0, 0, 0.75],
+    ),
+    "selected weights of padding": (
+        lambda w: special.logsumexp(np.array([0, 1e4, 0]), b=jnp.where(KEEP, w, 0)),
+        [1, 2, 3],
+        [0.25, 0, 0.25],
+    ),
+    "weight of zero for NaN": (lambda b: special.logsumexp(np.array([0, NAN]), b=b), [2, 0], [0.5, 0]),
     "xlogy": (lambda p: special.xlogy(DOSES, p).sum(), [0, 0.5], [0, 6]),
     "xlogy by vmap": (lambda p: jax.vmap(special.xlogy, (0, None))(jnp.zeros(2), p).sum() + p[1], [0, 0.5], [0, 1]),
     "xlog1py": (lambda p: special.xlog1py(DOSES, -p).sum(), [1, 0.5], [0, -6]),
@@ -261,10 +272,16 @@ INDETERMINATE = {
     "cubed later": (lambda x: ((2 * jnp.cbrt(x)) ** 3)[0], [0, 1], [8, 0]),
     "norm of a root": (lambda x: norm(jnp.sqrt(x)) ** 2, [0, 0], [1, 1]),
     "root of a norm": (lambda x: jnp.sqrt(norm(x)), [0, 0], [INF, INF]),
+    "power just below 1": (lambda x: x**0.995, 0, INF),
     "root of a plain sum": (lambda x: jnp.sqrt(x[0] ** 2 + x[1]), [0, 0], [0, INF]),
     "root of a product": (lambda x: jnp.sqrt(x[0] * x[1] ** 2), [0, 1], [INF, 0]),
     "squares that underflow": (norm, [3e-200, 4e-200], [0.6, 0.8]),
     "exponentials that underflow": (lambda x: jnp.log(jnp.exp(x).sum()), [-800, -800], [0.5, 0.5]),
+    "exponentials under another row's maximum": (
+        lambda x: jnp.log(jnp.exp(x - x.max()).sum(1))[1] + x.max(),
+        [[0, 1], [-800, -800]],
+        [[0, 0], [0.5, 0.5]],
+    ),
     "probabilities of zero": (lambda p: jnp.exp(special.logsumexp(jnp.log(p))), [0, 0], [1, 1]),
     "probabilities of zero, in pairs": (lambda p: jnp.exp(jnp.logaddexp(*jnp.log(p))), [0, 0], [1, 1]),
     "weights all zero": (lambda b: jnp.exp(special.logsumexp(np.zeros(2), b=b)), [0, 0], [1, 1]),
@@ -297,6 +314,8 @@ HESSIANS = {
     "unreachable state": (LOG_SPACE["unreachable state"][0], [0, 0], [[0.25, -0.25], [-0.25, 0.25]]),
     "xlogy": (LOG_SPACE["xlogy"][0], [0, 0.5], np.diag([0, -12])),
     "Bessel functions at zero": (jnp.i0, 0, 0.5),
+    "weight of zero": (LOG_SPACE["weight of zero"][0], [1, 0], [[-1, -3], [-3, -9]]),
+    "root of a selected zero": (lambda x: jnp.sqrt(jnp.where(x > 0, x, 0)).sum(), [-2, 4], np.diag([0, -1 / 32])),
     "product with zeros": (jnp.prod, [0, 0, 3], [[0, 3, 0], [3, 0, 0], [0, 0, 0]]),
 }
 

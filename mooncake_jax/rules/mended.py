@@ -122,7 +122,8 @@ _replace("scipy/special.py:_dawsn", lambda t, y, x: t * in_full_precision(_dawsn
 
 # ---- custom_jvp functions whose bodies, with our rules and the patterns below, do better than their rules
 
-_BY_BODY = {"ops/special.py:_logsumexp_impl", "numpy/lax_numpy.py:_i0", "scipy/special.py:zeta"}
+_LOGSUMEXP = "ops/special.py:_logsumexp_impl"
+_BY_BODY = {_LOGSUMEXP, "numpy/lax_numpy.py:_i0", "scipy/special.py:zeta"}
 
 
 @built_in("forward", "custom_jvp_call")
@@ -148,14 +149,15 @@ _log_of_sum = fused("log_of_sum")(lambda total, is_empty: lax.log(total))
 elementwise("log_of_sum", lambda t, y, total, is_empty: t / jnp.where(is_empty, jnp.inf, total), None)
 
 
-def _is_shifted(exponent: Atom, graph: Graph) -> bool:
-    """Whether a maximum has been subtracted, so that the exponentials cannot all underflow."""
-    difference = graph.producer(exponent, "sub")
-    stack = [] if difference is None else [difference.inputs[1]]
+def _is_shifted(exponent: Atom, summed: Op, graph: Graph) -> bool:
+    """Whether each sum's own maximum has been subtracted, so that its exponentials cannot all underflow."""
+    values, shift = operands(exponent, graph, "sub")[:2]
+    stack = [] if shift is None else [shift]
     while stack:
         atom = behind(stack.pop(), graph, *_RESHAPES, "stop_gradient")
-        if graph.producer(atom, "reduce_max") is not None:
-            return True
+        if (maximum := graph.producer(atom, "reduce_max")) is not None:
+            searched = behind(maximum.inputs[0], graph, "stop_gradient")
+            return searched is values and tuple(maximum.params["axes"]) == tuple(summed.params["axes"])
         guard = graph.producer(atom, "select_n", "max")
         stack += [] if guard is None else guard.inputs[-2:]
     return False
@@ -168,28 +170,45 @@ def log_of_exponentials(op: Op, graph: Graph) -> Rewrite | None:
     summed = graph.producer(behind(total, graph, *_RESHAPES, "abs"), "reduce_sum")
     if summed is None or not jnp.issubdtype(total.aval.dtype, jnp.floating):
         return None
-    terms, is_weighted = behind(summed.inputs[0], graph, *_RESHAPES), False
+    terms = behind(summed.inputs[0], graph, *_RESHAPES)
     while (step := graph.producer(terms, "select_n", "mul")) is not None:
         moving = [atom for atom in step.inputs if atom in graph.active]
         if len(moving) != 1:
             return None
-        terms, is_weighted = behind(moving[0], graph, *_RESHAPES), is_weighted or step.name == "mul"
+        terms = behind(moving[0], graph, *_RESHAPES)
     if (exponential := graph.producer(terms, "exp")) is None:
         return None
-    if not is_weighted and _is_shifted(exponential.inputs[0], graph):
+    if terms is summed.inputs[0] and _is_shifted(exponential.inputs[0], summed, graph):
         return Rewrite([total], lambda x: _log_of_sum(x, x == 0))
     if (test := vanishing_test(total, math.inf, graph)) is None:
         return None
     return Rewrite([total, *test.atoms()], lambda x, *values: _log_of_sum(x, test.vanishes(values)))
 
 
-_weighted_exp = fused("weighted_exp")(lambda x, weight: lax.exp(jnp.where(weight != 0, x, -jnp.inf)) * weight)
+@fused("weighted_exp")
+def _weighted_exp(x: Any, weight: Any) -> Any:
+    """A second derivative is taken through this body, so it hides a term only where that would overflow."""
+    term = lax.exp(x)
+    return jnp.where((weight != 0) | jnp.isfinite(term), term, 0) * weight
+
+
 elementwise("weighted_exp", lambda t, y, x, weight: t * y, lambda t, y, x, weight: t * lax.exp(x))
+
+
+@pattern("custom_jvp_call", fast=False, early=True)
+def weighted_logsumexp(op: Op, graph: Graph) -> Rewrite | None:
+    """In the newer JAX it is a call, which would hide from the next pattern how the weights were made."""
+    if jax_function(op) != _LOGSUMEXP or not any(atom in graph.active for atom in op.inputs[1:]):
+        return None
+    return Rewrite(op.inputs, program_of(op.params["call_jaxpr"]).run)
 
 
 @pattern("mul", fast=False)
 def weighted_exponential(op: Op, graph: Graph) -> Rewrite | None:
-    """``logsumexp`` hides the terms whose weight is zero, but they still have a slope in that weight."""
+    """``logsumexp`` hides the terms whose weight is zero, but they still have a slope in that weight.
+
+    Padding stays hidden: a term that is NaN or infinite, or whose weight is a constant zero times anything.
+    """
     exponential, weight = graph.producer(op.inputs[0], "exp"), op.inputs[1]
     difference = exponential and graph.producer(exponential.inputs[0], "sub")
     hidden = difference and graph.producer(difference.inputs[0], "select_n")
@@ -201,10 +220,16 @@ def weighted_exponential(op: Op, graph: Graph) -> Rewrite | None:
     if [scalar_constant(atom, graph) for atom in (guard.inputs[1], hidden.inputs[1])] != [0, -math.inf]:
         return None
 
-    def function(is_shown: Any, x: Any, shift: Any, weight: Any) -> Any:
-        return _weighted_exp(jnp.where(is_shown | (weight == 0), x, -jnp.inf) - shift, weight)
+    test = vanishing_test(weight, math.inf, graph)
 
-    return Rewrite([hidden.inputs[0], hidden.inputs[2], difference.inputs[1], weight], function)
+    def function(is_shown: Any, x: Any, shift: Any, weight: Any, *values: Any) -> Any:
+        has_slope = (weight == 0) & (x.real < jnp.inf)
+        if test is not None:
+            has_slope &= ~test.vanishes(values)
+        return _weighted_exp(jnp.where(is_shown | has_slope, x, -jnp.inf) - shift, weight)
+
+    inputs = [hidden.inputs[0], hidden.inputs[2], difference.inputs[1], weight]
+    return Rewrite([*inputs, *(test.atoms() if test else ())], function)
 
 
 # ---- ldexp

@@ -189,7 +189,8 @@ class _Search:
     def _carried(self, op: Op, atom: Atom, order: float, depth: int) -> Test | None:
         places = range(len(op.inputs))[_CARRY[op.name]]
         tests = {place: self.test(op.inputs[place], order, depth) for place in places}
-        if not any(test and test.atom in self.graph.active for test in tests.values()):
+        # Constant zeros alone count only where they are chosen instead of a value, not put beside one.
+        if not any(test and (op.name == "select_n" or test.atom in self.graph.active) for test in tests.values()):
             return None
         parts = [(tests[i] or _nowhere(operand)) if i in tests else operand for i, operand in enumerate(op.inputs)]
         return _replayed(op, atom, parts)
