@@ -31,6 +31,7 @@ from ...kernels.matrices import (
 )
 from ...program.ir import Op
 from ...program.patterns import Graph, Rewrite, fused
+from ..structure import behind
 from .axes import body_of
 from .define import Point, tangent_map
 from .qr import reflector_tangents
@@ -124,6 +125,8 @@ def stock_sqrtm(op: Op, graph: Graph) -> Rewrite | None:
     decomposition = first and graph.producer(first.inputs[0], "schur")
     root = first and decomposition and graph.producer(first.inputs[1])
     if decomposition is None or root is None or not _is_triangular_root(root):
+        return None
+    if behind(op.inputs[1], graph, "conj", "transpose") is not decomposition.outputs[-1]:
         return None
     return Rewrite(decomposition.inputs, _sqrtm)
 
