@@ -23,6 +23,7 @@ from ...program.ir import Atom, Op, Program
 from ...program.patterns import Graph, Rewrite, fused, jax_function
 from .axes import Labels, body_of, forwards, labelled
 from .define import Point, tangent_map
+from .spectral import first_order_at_ties
 
 _det = fused("det")(jnp.linalg.det)
 _slogdet = fused("slogdet")(lambda a, **method: tuple(jnp.linalg.slogdet(a, **method)))
@@ -94,7 +95,7 @@ def _tangent_by_inverse(a: Any, value: Any, da: Any) -> Any:
 def _tangent_by_svd(a: Any, da: Any) -> Any:
     """At a diagonal matrix, each term of the tangent has the product of all but two singular values."""
     u, values, vh = jnp.linalg.svd(a, full_matrices=False)
-    inside = product(dagger(u), da, dagger(vh))
+    inside = product(dagger(u), first_order_at_ties(da, values), dagger(vh))
     pairs = products_without_each(jnp.where(on_diagonal(a), 1, as_row(values))).astype(a.dtype)
     pairs = jnp.where(on_diagonal(a), 0, pairs)
     moved = jnp.where(on_diagonal(a), product(pairs, as_column(diagonal(inside))), -pairs * inside)

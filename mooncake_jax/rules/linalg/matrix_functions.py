@@ -23,7 +23,7 @@ from ...program.patterns import Graph, Rewrite, fused
 from ...program.stage import stage
 from ..define import cast, total
 from .define import in_one_call
-from .spectral import are_tied
+from .spectral import are_tied, first_order_at_ties
 from .spectral_sums import FACTORISATIONS, SPECTRAL, Chain, Weight, WeightsProgram, find_chains, without_operands
 
 
@@ -211,6 +211,7 @@ def _spectrum_and_slope(site: Site, form: _Sum, values: Any, leaves: Sequence[An
 def _tangent(site: Site, form: _Sum, args: Sequence[Any], da: Any) -> Any:
     """The part of the tangent that comes from the matrix."""
     factors, leaves, held = form.split(args)
+    da = first_order_at_ties(da, form.values(factors))
     ones = [jnp.ones_like(weight) for weight in form.weights.run(form.values(factors), *leaves)]
     # The chain that ends at the vectors themselves is the left one; the other conjugates them.
     step = -1 if form.chains[0].conjugates and jnp.iscomplexobj(da) else 1

@@ -6,9 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from ...engine.cotangents import keep_live
 from ...kernels.matrices import (
     as_column,
     as_row,
+    below_diagonal,
     dagger,
     diagonal,
     identity,
@@ -25,15 +27,16 @@ from .define import Point, same_derivative_as, tangent_map
 from .triangular import lu_tangent, without_last_pivot
 
 
-def _thin_tangents(q: Any, r: Any, da: Any, needed: Any = None) -> tuple[Any, Any]:
+def _thin_tangents(q: Any, r: Any, da: Any, needed: Any = None, a: Any = None) -> tuple[Any, Any]:
     """``Qᴴ dA R⁻¹`` is the skew-Hermitian ``Qᴴ dQ`` plus the upper triangular ``dR R⁻¹``, whose diagonal is real.
 
-    Column ``j`` of ``dQ`` and row ``j`` of ``dR`` divide by the pivots up to ``j`` only. ``needed`` marks those.
+    Column ``j`` of ``dQ`` and row ``j`` of ``dR`` need the columns of ``Q`` and the pivots up to ``j`` only.
+    ``needed`` marks those, and the others are kept out of second order too, which takes ``a`` itself.
     """
     size, is_square = q.shape[-1], q.shape[-1] == q.shape[-2]
     leading = r[..., :size]
     if needed is not None:
-        leading = jnp.where(on_diagonal(leading) & ~as_row(needed), 1, leading)
+        q, leading = keep_live(q, as_row(needed)), jnp.where(as_row(needed), leading, identity(leading))
     if is_square and not jnp.iscomplexobj(q):  # the other columns determine the last
         leading = without_last_pivot(leading)
     scaled = solve_right(da[..., :size], leading, lower=False)
@@ -41,8 +44,9 @@ def _thin_tangents(q: Any, r: Any, da: Any, needed: Any = None) -> tuple[Any, An
     spin = jnp.tril(inside, -1) - dagger(jnp.tril(inside, -1))
     if jnp.iscomplexobj(q):
         spin = jnp.where(on_diagonal(spin), inside - real_part(inside), spin)
-    dq = product(q, spin) if is_square else product(q, spin - inside) + scaled
-    return dq, jnp.triu(product(dagger(q), da) - product(spin, r))
+    dq = product(q, spin) if is_square and needed is None else product(q, spin - inside) + scaled
+    turned = -product(spin, r) if needed is None else product(dagger(dq), a)
+    return dq, jnp.triu(product(dagger(q), da) + turned)
 
 
 def complement_tangent(basis: Any, d_basis: Any, complement: Any) -> Any:
@@ -70,8 +74,9 @@ def _complement_spin(q: Any, dq: Any, complement: Any) -> Any:
 
 def _needed_pivots(point: Point, size: int) -> Any:
     """The pivots up to the last used column of Q or row of R, or ``None`` for all."""
-    wanted = [(index, axis) for index, axis in ((0, -2), (1, -1)) if point.site.wanted[index]]
-    masks = [point.used(index, axis) for index, axis in wanted]
+    in_r = point.used(1)
+    rows = None if in_r is None else jnp.any(in_r & (below_diagonal(point.factors[1]) <= 0), -1)
+    masks = [mask for mask, wanted in zip((point.used(0, -2), rows), point.site.wanted) if wanted]
     if any(mask is None for mask in masks):
         return None
     full = [jnp.broadcast_to(mask, (*mask.shape[:-1], point.factors[0].shape[-1])) for mask in masks]
@@ -83,9 +88,9 @@ def _needed_pivots(point: Point, size: int) -> Any:
 def qr(point: Point, da: Any) -> list[Any]:
     q, r, *permutation = point.factors
     size = min(da.shape[-2:])
-    da = take_columns(da, *permutation) if permutation else da
+    a, da = (take_columns(x, *permutation) if permutation else x for x in (point.args[0], da))
     thin, complement = q[..., :size], q[..., size:]
-    dq, dr = _thin_tangents(thin, r[..., :size, :], da, _needed_pivots(point, size))
+    dq, dr = _thin_tangents(thin, r[..., :size, :], da, _needed_pivots(point, size), a)
     if q.shape[-1] == size:
         return [dq, dr]
     turning = product(complement, _complement_spin(thin, dq, complement))

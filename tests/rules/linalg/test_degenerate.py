@@ -9,8 +9,8 @@ from jax import lax
 
 import mooncake_jax as mj
 from tests.helpers import assert_same
-from tests.records import normal
-from tests.rules.linalg.probes import ROTATION, assert_matches_differences, gradient, with_spectrum
+from tests.records import complex_normal, normal
+from tests.rules.linalg.probes import ROTATION, UNITARY, assert_matches_differences, gradient, with_spectrum
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -42,6 +42,7 @@ WELL_DEFINED = {
     "null vector beside a tie": (lambda a: jnp.linalg.svd(1e170 * a)[2][-1] ** 2, ROTATION[:2]),
     "stationary distribution beside a tie": (stationary, 0.4 * np.eye(3) + 0.2),
     "qr before a zero column": (leading_qr, normal(4, 3) * [1, 0, 0]),
+    "first column of r before a zero column": (lambda a: jnp.linalg.qr(a)[1][:, 0] ** 2, normal(4, 3) * [1, 0, 0]),
     "null space where qr skips a reflector": (lambda a: jnp.linalg.qr(a, "complete")[0][:, 2] ** 2, np.eye(3, 2)),
     "lu with a zero last pivot": (lambda a: lax.linalg.lu(a)[0], np.array([[1.0, 2.0], [2.0, 4.0]])),
 }
@@ -50,6 +51,54 @@ WELL_DEFINED = {
 @pytest.mark.parametrize("name", WELL_DEFINED)
 def test_the_part_that_is_used_has_its_derivative(name):
     assert_matches_differences(*WELL_DEFINED[name])
+
+
+def gradient_of_weighted_sum(f):
+    def loss(a):
+        y = jax.tree.leaves(f(a))
+        return sum((part * normal(*part.shape, seed=3)).real.sum() for part in y)
+
+    return mj.grad(loss)
+
+
+def leading_projector(a):
+    vector = jnp.linalg.eigh(a)[1][..., -1]
+    return vector[..., None] * vector[..., None, :].conj()
+
+
+# Rounding splits repeated zeros by as much as their own size, so that they do not look tied.
+RANK_ONE = np.outer(normal(4), normal(3, seed=1))
+SMOOTH = {
+    "eigenvector": (leading_projector, np.stack([np.diag([1, 1, 4]), with_spectrum([0, 0, 4], UNITARY)])),
+    "singular vectors": (rank_one, RANK_ONE),
+    "complex singular vectors": (rank_one, np.eye(3, 4) * complex_normal(1) * [2, 0, 0, 0]),
+    "qr": (leading_qr, RANK_ONE[:3]),
+}
+
+
+@pytest.mark.parametrize("name", SMOOTH)
+def test_the_part_that_is_used_has_its_second_derivative(name):
+    f, a = SMOOTH[name]
+    assert_matches_differences(gradient_of_weighted_sum(f), a)
+
+
+def exponential(a):
+    values, vectors = jnp.linalg.eigh(a)
+    return (vectors * jnp.exp(values)) @ vectors.T
+
+
+@pytest.mark.parametrize(
+    ("f", "a"),
+    [
+        (exponential, with_spectrum([0, 0, 4])),
+        (lambda a: jnp.linalg.eigvals(a).real.max(), with_spectrum([0, 0, 4])),
+        (lambda a: jnp.linalg.svd(a)[2][-1] ** 2, normal(4, 2) @ normal(2, 3, seed=1)),
+    ],
+)
+def test_a_second_derivative_through_vectors_that_rounding_chose_is_nan(f, a):
+    first, second = jax.jit(lambda a: mj.jvp(gradient_of_weighted_sum(f), (a,), (normal(*a.shape),)))(a)
+    assert np.isfinite(first).all()
+    assert not np.isfinite(second).all()
 
 
 def test_a_tied_eigenvector_gives_nan_whether_or_not_rounding_splits_the_tie():
