@@ -79,8 +79,9 @@ def _send_back(site: Site, t: Any) -> list[Any]:
 
 
 def _exchange_back(site: Site, t: Any) -> list[Any]:
-    params = site.params
-    return [lax.all_to_all(t, params["axis_name"], params["concat_axis"], params["split_axis"], **_grouping(site))]
+    """The op is tiled whatever its parameter says: ``lax.all_to_all`` adds and removes axes around it."""
+    params, options = site.params, _grouping(site) | {"tiled": True}
+    return [lax.all_to_all(t, params["axis_name"], params["concat_axis"], params["split_axis"], **options)]
 
 
 def _sum_at_source(site: Site, t: Any, *traced_source: Any) -> list[Any]:

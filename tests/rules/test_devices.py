@@ -148,6 +148,15 @@ def test_collectives_of_vmap_around_and_inside_a_derivative():
     assert_same(*jax.jit(lambda x: [derivatives(engine, x) for engine in (mj, jax)])(W), rtol=1e-4)
 
 
+@pytest.mark.parametrize(("split", "concat"), [(0, 0), (0, 1), (1, 0)])
+def test_all_to_all_that_is_not_tiled(split, concat):
+    exchange = lambda x: lax.all_to_all(x, "d", split, concat)
+    x, cotangent = (normal(2, 2, 2, seed=seed).astype(np.float32) for seed in (1, 2))
+    expected = np.moveaxis(np.moveaxis(cotangent, concat + 1, 0), 1, split + 1)
+    for f in (lambda x: per_device(lambda w, x: exchange(x[0])[None])(W, x), jax.vmap(exchange, axis_name="d")):
+        assert_same(jax.jit(lambda x, f=f: mj.vjp(f, x)[1](cotangent)[0])(x), expected)
+
+
 def test_devices_that_tie_share_the_slope():
     f = per_device(lambda w, x: lax.pmax(x, "d"), out_specs=P())
     slopes = jax.jit(mj.grad(lambda x: f(0.0, x).sum()))(np.float32([[1, 2], [1, 0]]))
