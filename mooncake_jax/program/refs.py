@@ -181,8 +181,11 @@ def _checkpoint(eqn: Eqn, *args: Any) -> Sequence[Any]:
 
 
 def _cond(eqn: Eqn, index: Any, *args: Any) -> Sequence[Any]:
-    branches = [functools.partial(_run, jaxpr, args) for jaxpr in eqn.params["branches"]]
-    return _threaded(args, functools.partial(lax.switch, index, branches))
+    def switch(contents: Sequence[Any]) -> Any:
+        branches = [functools.partial(_run, jaxpr, args, contents) for jaxpr in eqn.params["branches"]]
+        return _compat.switch(index, branches, eqn.params.get("branches_platforms"))
+
+    return _threaded(args, switch)
 
 
 def _while(eqn: Eqn, *args: Any) -> Sequence[Any]:

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import mooncake_jax as mj
-from tests.helpers import assert_same
+from tests.helpers import assert_same, equations
 from tests.records.devices import P, mesh
 
 X = np.float32([0.3, -0.7, 1.1, 0.5])
@@ -211,3 +211,15 @@ def test_no_derivative_passes_silently_through_a_ref_given_to_a_custom_rule():
     for differentiate in (mj.grad(f), lambda *args: mj.jvp(f, args, args)):
         with pytest.raises(mj.MissingRuleError, match=r"through a Ref .*test_refs\.py"):
             differentiate(2.0, 3.0)
+
+
+def test_a_choice_of_platform_stays_one():
+    def f(x):
+        ref = jax.new_ref(x)
+        lax.platform_dependent(cpu=lambda: jax.ref.set(ref, ..., x * x), default=lambda: jax.ref.set(ref, ..., x**2))
+        return ref[...]
+
+    gradient = jax.jit(mj.grad(f))
+    assert gradient(3.0) == 6
+    conds = [eqn for eqn in equations(jax.make_jaxpr(gradient)(3.0)) if eqn.primitive.name == "cond"]
+    assert {eqn.params.get("branches_platforms") for eqn in conds} == {(("cpu",), None)}
