@@ -15,6 +15,7 @@ from jax import lax
 from .. import _compat
 from .._compat import Eqn, Jaxpr
 from ..errors import MissingRuleError
+from .scans import scan
 
 
 @dataclasses.dataclass(eq=False)
@@ -223,7 +224,7 @@ def _scan(eqn: Eqn, *args: Any) -> Sequence[Any]:
         return (results[:count], _contents(shared)), (results[count:], _changes(pieces))
 
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    (state, contents), (ys, changes) = lax.scan(step, (list(start), _contents(shared)), _wholes(xs, body), **options)
+    (state, contents), (ys, changes) = scan(step, (list(start), _contents(shared)), _wholes(xs, body), **options)
     _fill(shared, contents)
     _commit(xs, changes)
     return [*state, *ys]

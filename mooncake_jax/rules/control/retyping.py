@@ -20,6 +20,7 @@ from ...engine.registry import pattern
 from ...program.ir import Atom, Const, Op, Program
 from ...program.patterns import Graph, Rewrite
 from ...program.read import CALLS, program_of
+from ...program.scans import scan
 from ...program.stage import stage
 from .divergence import Axes, divergent_axes
 from .loops.loop import LOOPS, Loop, inner_programs
@@ -107,7 +108,7 @@ def _retyped(axes: Axes, op: Op, *args: Any) -> Sequence[Any]:
             return results[:count], results[count:]
 
         options = {name: params[name] for name in ("length", "reverse", "unroll")}
-        state, rows = lax.scan(step, _varying(axes, args[first : first + count]), args[first + count :], **options)
+        state, rows = scan(step, _varying(axes, args[first : first + count]), args[first + count :], **options)
         return [*state, *rows]
     if op.name in _CHECKPOINTS:
         return jax.checkpoint(replay(params["jaxpr"]), policy=params["policy"])(*args)

@@ -10,6 +10,7 @@ from jax import lax
 from ....engine.cotangents import is_differentiable
 from ....program.costs import is_elementwise
 from ....program.ir import Atom, Op, Program, Var, free_variables, nbytes, prune
+from ....program.scans import scan
 from ....program.stage import stage
 from .hints import in_order
 from .in_place import is_large, sequenced
@@ -84,7 +85,7 @@ def _reuse(room: list[Any], results: Sequence[Any], length: Any) -> dict[int, in
 
 def _scan(body: Callable[..., Any], carry: Any, xs: Sequence[Any], reused: dict[int, int], **options: Any) -> Any:
     if not reused:
-        return lax.scan(body, carry, xs, **options)
+        return scan(body, carry, xs, **options)
 
     def step(state: Any, given: Any) -> Any:
         (carry, buffers), (number, layers) = state, given

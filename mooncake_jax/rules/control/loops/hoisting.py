@@ -20,6 +20,7 @@ from ....engine.registry import TARGET_PARAM, built_in, has_user_rule
 from ....engine.site import Site
 from ....kernels.fusion import fence
 from ....program.ir import Atom, Op, Program, Var, dependents, free_variables, nbytes, prune
+from ....program.scans import scan
 from ....program.stage import stage
 from .body import invariant_ops, is_free, is_harmless
 from .checkpoints import describe_bytes
@@ -174,7 +175,7 @@ class _Parts:
         if loop.test is not None:
             return lax.while_loop(lambda carry: loop.goes_on(consts, carry), lambda carry: step(carry, ())[0], carry)
         options = {name: op.params[name] for name in ("length", "reverse", "unroll")}
-        carry, ys = lax.scan(step, carry, [stacks[var] for var in read], **options)
+        carry, ys = scan(step, carry, [stacks[var] for var in read], **options)
         stacks.update(zip(stacked, ys))
         stacks.update(for_each_step(self.after, stacks, [y for y in ys_out if y in late]))
         return [*carry, *(stacks[atom] for atom in ys_out)]

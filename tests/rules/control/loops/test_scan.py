@@ -163,6 +163,26 @@ def test_a_gradient_is_summed_in_the_precision_of_its_parameter(dtype):
     assert_same(gradient, tuple(map(np.float32, expected)))
 
 
+def test_a_symbolic_length():
+    def f(w, xs):
+        h, ys = lax.scan(lambda h, x: (jnp.tanh(h @ jnp.sin(w) + x), h), w[0], xs, reverse=True)
+        return h.sum() + lax.scan(lambda h, _: (jnp.sin(h), None), (ys**2).sum(), xs)[0]
+
+    def with_ref(w, xs):
+        total = jax.new_ref(0.0)
+        lax.scan(lambda _, x: (jax.ref.addupdate(total, ..., x @ w @ x), None), None, xs)
+        return total[...]
+
+    def derivatives(engine):
+        return lambda w, xs: [engine.grad(f, (0, 1))(w, xs), engine.jvp(f, (w, xs), (w, xs))]
+
+    args = normal(3, 3), normal(5, 3)
+    shapes = args[0], jax.ShapeDtypeStruct(jax.export.symbolic_shape("steps, 3"), float)
+    exported = lambda f: jax.export.export(jax.jit(f))(*shapes).call(*args)
+    assert_same(exported(derivatives(mj)), jax.jit(derivatives(jax))(*args))
+    assert_same(exported(mj.grad(with_ref)), args[1].T @ args[1])
+
+
 def test_no_steps():
     def f(h, w, xs):
         root = jnp.sqrt(w)
