@@ -76,7 +76,7 @@ def _needed_pivots(point: Point, size: int) -> Any:
     """The pivots up to the last used column of Q or row of R, or ``None`` for all."""
     in_r = point.used(1)
     rows = None if in_r is None else jnp.any(in_r & (below_diagonal(point.factors[1]) <= 0), -1)
-    masks = [mask for mask, wanted in zip((point.used(0, -2), rows), point.site.wanted) if wanted]
+    masks: list[Any] = [mask for mask, wanted in zip((point.used(0, -2), rows), point.site.wanted) if wanted]
     if any(mask is None for mask in masks):
         return None
     full = [jnp.broadcast_to(mask, (*mask.shape[:-1], point.factors[0].shape[-1])) for mask in masks]
