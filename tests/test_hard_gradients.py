@@ -304,6 +304,9 @@ HESSIANS = {
     "where": (lambda x: jnp.where(x > 1, jnp.sqrt(x), x**2).sum(), [-2, 4], np.diag([2, -1 / 32])),
     "minimum of a loss": (lambda x: jnp.sum(jnp.log(x) ** 2, where=KEEP[:2]), [1, 0], np.diag([2, 0])),
     "squared norm": (lambda x: norm(x) ** 2 + jnp.square(x.std()), [0, 0], [[2.5, -0.5], [-0.5, 2.5]]),
+    "squared norm over a length": (lambda x: (norm(x[:2]) / x[2]) ** 2, [0, 0, 2], np.diag([0.5, 0.5, 0])),
+    "cosine of a norm": (lambda x: jnp.cos(3 * norm(x)) + jnp.cos(norm(x)), [0, 0], -10 * np.eye(2)),
+    "identity rotation": (ROOTS["identity rotation"][0], [0, 0, 0], [[-4, 0, 1.75], [0, -6.5, 0.5], [1.75, 0.5, 1.5]]),
     "power spectrum": (lambda x: jnp.sum(abs(jnp.fft.fft(x)) ** 2), [1, 1], 4 * np.eye(2)),
     "masked distances": (
         lambda x: jnp.triu(norm(x[:, None] - x, axis=-1), 1).sum(),

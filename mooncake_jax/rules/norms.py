@@ -1,7 +1,7 @@
 """Roots at zero: norms, standard deviations and ``hypot``.
 
 The root of a sum of squares has slope 0 where the sum is 0. That slope has no derivative, so a Hessian there is NaN,
-unless a power undoes the root.
+unless an even function undoes the root.
 """
 
 import math
@@ -15,7 +15,7 @@ from ..engine.registry import pattern
 from ..program.ir import Atom, Op
 from ..program.patterns import Graph, Rewrite, fused, jax_function
 from .define import elementwise
-from .elementary import power_by_base, power_by_exponent
+from .elementary import horner, power_by_base, power_by_exponent
 from .slopes import unit_vector, zero_with_no_slope
 from .structure import as_power, behind, is_same, on_aligned_operands, operands, scalar_constant
 from .vanishing import vanishing_test
@@ -83,6 +83,45 @@ def power_of_root(op: Op, graph: Graph) -> Rewrite | None:
         return jnp.where(is_zero, near ** int(exponent // degree), op.bind(y, *([y] if op.name == "mul" else others)))
 
     return Rewrite([root.inputs[0], *(op.inputs[1:] if op.name == "pow" else ())], function)
+
+
+_COSINE_SERIES = [(-1) ** k / math.factorial(2 * k) for k in range(8)]
+
+
+@pattern("square", "integer_pow", "pow", "mul", "cos", fast=False)
+def even_function_of_norm(op: Op, graph: Graph) -> Rewrite | None:
+    """At zero, ``(norm(x) / s)**2`` and ``cos(norm(x) / 2)`` are differentiated as functions of the sum of squares."""
+    exponent = as_power(op, graph)
+    if op.name != "cos" and (exponent is None or exponent <= 0 or exponent % 2):
+        return None
+    scaling = graph.producer(op.inputs[0], "mul", "div")
+    is_plain_power = op.name != "cos" if scaling is None else as_power(scaling, graph) is not None
+    if is_plain_power:  # which the pattern above takes
+        return None
+    factors = list(op.inputs[:1] if scaling is None else scaling.inputs)
+    place = int(scaling is not None and scaling.name == "mul" and not graph.producer(factors[0], "sqrt"))
+    root = graph.producer(factors.pop(place), "sqrt")
+    if (
+        root is None
+        or root.inputs[0] not in graph.active
+        or not jnp.issubdtype(root.inputs[0].aval.dtype, jnp.floating)
+    ):
+        return None
+    if vanishing_test(root.inputs[0], 2, graph) is None:
+        return None
+
+    def function(squares: Any, *args: Any) -> Any:
+        scales, others = args[: len(factors)], args[len(factors) :]
+
+        def scaled(x: Any) -> Any:
+            return x if scaling is None else scaling.bind(*scales[:place], x, *scales[place:])
+
+        is_zero = squares == 0
+        y, near = scaled(root.bind(jnp.where(is_zero, 1, squares))), scaled(scaled(jnp.where(is_zero, squares, 0)))
+        near = horner(near, _COSINE_SERIES) if exponent is None else near ** int(exponent // 2)
+        return jnp.where(is_zero, near, op.bind(y, *([y] if op.name == "mul" else others)))
+
+    return Rewrite([root.inputs[0], *factors, *(op.inputs[1:] if op.name == "pow" else ())], function)
 
 
 # ---- hypot
