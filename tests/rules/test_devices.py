@@ -103,6 +103,18 @@ def test_what_devices_disagree_on_is_not_taken_for_shared(name):
     assert_same(jax.jit(lambda pullback: pullback(np.float32(1)))(pullback), expected, rtol=1e-4, atol=1e-5)
 
 
+def test_a_type_that_cannot_be_mended_is_refused():
+    def f(w, cast):
+        def body(w, x):
+            return jax.nn.softplus(cast(lax.cond(x[0, 0] > 0, lambda: 2.0, lambda: 3.0)) * w) * x
+
+        return per_device(body)(w, X).sum()
+
+    with pytest.raises(mj.MissingRuleError, match=r"mul at .*test_devices.*pcast\(result, \('d',\)"):
+        jax.eval_shape(lambda w: mj.grad(f)(w, lambda scale: scale), W)
+    jax.eval_shape(lambda w: mj.grad(f)(w, lambda scale: lax.pcast(scale, "d", to="varying")), W)
+
+
 def test_a_sum_that_not_all_devices_would_reach_is_refused():
     def loss(w, x):
         return (w * x * jnp.multiply(*lax.cond(x[0] > 0, lambda: (w, w * x), lambda: (2 * w, x)))).sum()

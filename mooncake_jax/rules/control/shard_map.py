@@ -18,6 +18,7 @@ from ...engine.site import Site
 from ...program.ir import Op
 from ...program.read import program_of
 from ...program.stage import stage
+from .divergence import require_true_types
 from .retyping import with_true_types
 
 T = TypeVar("T")
@@ -92,7 +93,9 @@ def shard_map_reverse(site: Site) -> Callable[..., Any]:
         return list(map(local_seed, cotangents, seed_specs, body.out_avals))
 
     def derive(cotangents: Sequence[Cotangent]) -> Any:
-        return site.adjoint(with_true_types(body), site.active, form_of(local_seeds(cotangents)))
+        typed = with_true_types(body)
+        require_true_types(site, typed)
+        return site.adjoint(typed, site.active, form_of(local_seeds(cotangents)))
 
     adjoint = _inside(site.op, derive, [seed_specs], _traced_forms(prepared, given_forms))
     kept_specs = [in_specs[index] for index in adjoint.kept]
