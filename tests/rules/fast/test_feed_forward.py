@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import mooncake_jax as mj
+from mooncake_jax.api.traced import for_platform
 from mooncake_jax.rules.fast import feed_forward, saving
 from tests.helpers import assert_same, equations
 from tests.records import normal
@@ -103,3 +104,28 @@ def test_activations_are_computed_again_rather_than_saved(monkeypatch):
         return jax.jit(ad.grad(slope))(args[1][None])
 
     assert_same([again(ours, mj), again(ours, jax)], [again(reference, jax)] * 2, 1e-9, 1e-11)
+
+
+def top_two(h):
+    return jnp.where(h >= jax.lax.top_k(h, 2)[0][:, 1:], h, 0)
+
+
+@pytest.mark.parametrize(
+    ("select", "primitive", "times"),
+    [
+        (lambda h: h.max(0, keepdims=True), "erf", 1),
+        (lambda h: h.reshape(6, 6, 10).min(1), "erf", 1),
+        (top_two, "ge", 1),
+        (lambda h: jnp.maximum(h, 0), "erf", 2),
+    ],
+)
+def test_what_is_compared_with_its_own_maximum_is_not_computed_again(select, primitive, times, monkeypatch):
+    """Whether the second computation does round differently depends on how XLA fuses the two."""
+    monkeypatch.setattr(feed_forward, "_LEAST_BYTES", 2**40)
+    monkeypatch.setattr(saving, "_LARGE", 256)
+    monkeypatch.setattr(saving, "_WORTHWHILE", 0)
+    block = lambda w, x: select(jax.lax.erf(x @ w["up"]) + w["bias"]) @ w["down"]
+    args = arguments(36)
+    assert_same(jax.jit(gradient(block))(*args), jax.jit(gradient(block, PLAIN))(*args), 1e-10, 1e-12)
+    with for_platform("cpu"):
+        assert count(primitive, gradient(block), *args) == times
