@@ -12,6 +12,7 @@ from mooncake_jax.kernels.conv.direct import Direct
 from mooncake_jax.kernels.conv.geometry import Axis, Geometry
 from mooncake_jax.kernels.conv.patches import Patches
 from mooncake_jax.kernels.conv.plan import Options, candidates, plan
+from mooncake_jax.kernels.conv.primitive import Contraction
 from mooncake_jax.kernels.conv.taps import Taps
 from mooncake_jax.kernels.conv.winograd import MOST_POINTS, Winograd, transforms
 from tests.kernels.convolutions import assert_close, random_arrays, random_geometry, textbook
@@ -75,6 +76,12 @@ def test_chunks_and_bands(formulation, count, bands, x64, short_loops):
     check(steps, random_arrays(rng, steps[0].geometry))
 
 
+@pytest.mark.parametrize("formulation", [Patches(), Taps()], ids=lambda f: type(f).__name__)
+def test_windows_that_end_before_the_input_begins(formulation, x64):
+    geometry = Geometry(1, (Axis(1, 2, stride=4, low=3),), groups=1, inputs=2, outputs=2)
+    check(steps_by(formulation, geometry), random_arrays(np.random.default_rng(0), geometry))
+
+
 def test_no_spatial_axes(x64):
     geometry = Geometry(3, (), groups=2, inputs=2, outputs=3)
     check(steps_by(Patches(), geometry), random_arrays(np.random.default_rng(0), geometry))
@@ -124,6 +131,14 @@ def test_ignored_inputs_and_other_groups_do_not_touch_the_results(formulation, x
 )
 def test_cost_model_makes_the_clear_choices(geometry, expected):
     assert {type(step.formulation) for roles in RESULTS for step in plan(geometry, roles, FLOAT32)} == {expected}
+
+
+def test_lowering_where_rank_promotion_is_forbidden():
+    geometry = square(16, 32, 1, 1, 3, groups=96)
+    arrays = {role: jax.ShapeDtypeStruct(geometry.shape(role), np.float32) for role in ("input", "filter")}
+    with jax.numpy_rank_promotion("raise"):
+        lowered = jax.jit(Contraction(geometry, ("output",)).__call__).trace(arrays).lower(lowering_platforms=("cpu",))
+    assert "stablehlo.convolution" not in lowered.as_text()
 
 
 def test_tiny_convolutions_compile_no_unrolled_loops():

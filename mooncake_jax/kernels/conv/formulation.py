@@ -92,7 +92,7 @@ def pad_axes(x: Array, widths: Sequence[tuple[int, int]], first: int = 1) -> Arr
 
 def pad_input(g: Geometry, x: Array, sizes: Sequence[int] | None = None) -> Array:
     """The part of the padded input that the windows cover, extended with zeros to ``sizes`` if those are given."""
-    unused = [max(axis.low + axis.size - axis.reach, 0) for axis in g.axes]
+    unused = [min(max(axis.low + axis.size - axis.reach, 0), axis.size) for axis in g.axes]
     x = pad_axes(x, [(0, -count) for count in unused])
     each = zip(g.axes, sizes or [axis.reach for axis in g.axes], unused)
     return pad_axes(x, [(axis.low, size - axis.low - axis.size + count) for axis, size, count in each])

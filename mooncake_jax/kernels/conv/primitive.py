@@ -73,7 +73,8 @@ class Contraction:
         """The results by the cheapest formulations."""
         dtype = operands[0].dtype
         arrays = {role: array.astype(_working_type(dtype)) for role, array in zip(self.operands, operands)}
-        results = {role: array for step in self.steps(dtype, partitioned) for role, array in step.run(arrays).items()}
+        with jax.numpy_rank_promotion("allow"):  # lowering runs under the user's setting
+            results = dict(pair for step in self.steps(dtype, partitioned) for pair in step.run(arrays).items())
         return [results[role].astype(dtype) for role in self.results]
 
     def steps(self, dtype: np.dtype, partitioned: bool = False) -> tuple[Step, ...]:
