@@ -129,8 +129,8 @@ class _Product:
         for position, view in enumerate(self.frame.operands(op)):
             divides = op.name == "div" and position == 1
             inner = self.graph.producer(view.atom, "mul", "div")
-            if self._is_broadcast(view):
-                self.small.append((self._read(view, self.operands), divides))
+            if self._is_broadcast(view, divides):
+                self.small.append((self._read(view, divides, self.operands), divides))
             elif divides:
                 return False
             elif inner is None or depth == 0 or not is_private(self.graph, view.atom):
@@ -139,15 +139,22 @@ class _Product:
                 return False
         return True
 
-    def _read(self, view: View, operands: list[View]) -> Formula:
-        """Some libraries broadcast the variance first, and take the root of the whole array."""
-        names = ("rsqrt", "sqrt", "add") if self.graph.producer(view.atom, "rsqrt", "sqrt") else ("",)
-        opens = lambda part: part.span == self.frame.span and self.graph.producer(part.atom, *names) is not None
+    def _read(self, view: View, divides: bool, operands: list[View]) -> Formula:
+        """Some libraries broadcast the variance first, and take the root of the whole array.
+
+        A root that multiplies is left as it is: it may be a norm, whose slope at zero has a rule of its own.
+        """
+        divides_by_root = self.graph.producer(view.atom, "sqrt" if divides else "rsqrt") is not None
+
+        def opens(part: View) -> bool:
+            is_step = self.graph.producer(part.atom, "rsqrt", "sqrt", "add") is not None
+            return divides_by_root and is_step and part.span == self.frame.span
+
         return Formula.read(self.graph, view, operands, opens)
 
-    def _is_broadcast(self, view: View) -> bool:
+    def _is_broadcast(self, view: View, divides: bool) -> bool:
         leaves: list[View] = []
-        self._read(view, leaves)
+        self._read(view, divides, leaves)
         return frozenset().union(*(leaf.span for leaf in leaves)) < self.frame.span
 
     @property

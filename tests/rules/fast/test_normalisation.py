@@ -179,6 +179,11 @@ def test_standardising_a_constant(config):
     assert_same(jax.jit(mj.grad(loss, config=config))(np.ones_like(weights)), 2 * (weights - weights.mean(0)))
 
 
+def test_a_norm_that_is_broadcast_before_its_root_has_a_slope_at_zero():
+    loss = lambda x: (x * jnp.sqrt(jnp.broadcast_to((x * x).sum(-1, keepdims=True), x.shape))).sum()
+    assert_same(jax.jit(mj.grad(loss))(np.float32([[0, 0], [3, 4]])), np.float32([[0, 0], [9.2, 10.6]]))
+
+
 @pytest.mark.parametrize(("layout", "kind"), [("batch", "Auto"), ("group", "Auto"), ("layer", "Explicit")])
 def test_a_sharded_batch_needs_no_more_collectives(layout, kind):
     axes, (x, gain, bias) = arguments(layout, np.float32)
