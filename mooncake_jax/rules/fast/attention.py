@@ -88,12 +88,13 @@ class _Match:
     def __init__(self, graph: Graph, second: Op, side: int, weights: Weights, roles: Roles) -> None:
         self.graph, self.second, self.weights, self.scores, self.roles = graph, second, weights, weights.scores, roles
         self.frame = second.inputs[side].aval
+        self.biases = [view for view, _ in self.scores.biases]
         self.lengths = self.frame.shape[roles.query_axis], self.frame.shape[roles.key_axis]
 
         # Selecting the weights by the mask as well is how a query that sees no key is made zero. That equals a fill
         # of minus infinity, unless a bias can bring the keys that it does see down to the level of the fill.
         masks, fill = self.scores.masks, -math.inf if self.scores.fill is None else self.scores.fill
-        is_hopeless = fill == -math.inf or (fill < -kernels.HOPELESS_GAP and not self.scores.biases)
+        is_hopeless = fill == -math.inf or (fill < -kernels.HOPELESS_GAP and not self.biases)
         masks_again = bool(masks) and set(masks) <= set(weights.kept) and is_hopeless
         self.mask_operands: list[View] = []
         self.dropout_operands: list[View] = []
@@ -106,7 +107,7 @@ class _Match:
         self.scoring = Scoring(scale, mask, -math.inf if masks_again else fill, zero_if_all_masked=masks_again)
 
         factors = [view for view, _ in (*self.query_factors, *weights.factors)]
-        operands = [*self.scores.biases, *self.mask_operands, *self.dropout_operands, *factors]
+        operands = [*self.biases, *self.mask_operands, *self.dropout_operands, *factors]
         self.views = list(dict.fromkeys([roles.query, roles.key, roles.value, *operands]))
         if roles.batch_axis is not None and self._should_split_batch(operands):
             self.roles = dataclasses.replace(roles, batch_axis=None, head_axes=(roles.batch_axis, *roles.head_axes))
@@ -127,6 +128,10 @@ class _Match:
         terms = [formula if keeps else Formula("not", boolean, (formula,)) for formula, keeps in each]
         return functools.reduce(lambda a, b: Formula("and", boolean, (a, b)), terms) if terms else None
 
+    def _total_bias(self, values: Sequence[Any]) -> Any:
+        terms = [value if times == 1 else value * times for value, (_, times) in zip(values, self.scores.biases)]
+        return functools.reduce(operator.add, terms) if terms else None
+
     def suits_tiles(self) -> bool:
         roles = self.roles
         depth = max(view.atom.aval.shape[view.axes.index(roles.depth)] for view in (roles.query, roles.value))
@@ -142,20 +147,20 @@ class _Match:
         """Whether selecting the weights may be how the program gets rid of a query whose softmax is NaN."""
         if any(self.roles.key_axis not in view.span for view in self.dropout_operands):
             return True
-        may_hide_every_key = bool(self.scores.biases) or self.scores.fill == -math.inf
+        may_hide_every_key = bool(self.biases) or self.scores.fill == -math.inf
         return may_hide_every_key and not self.scoring.zero_if_all_masked and not self.causal
 
     @functools.cached_property
     def causal(self) -> bool | None:
         """``None`` if that is plausible, but only the data can tell."""
-        roles, views = self.roles, [*self.scores.biases, *self.mask_operands]
+        roles, views = self.roles, [*self.biases, *self.mask_operands]
         fixed = frozenset().union(*(view.span for view in views if view.atom not in self.graph.active))
         if not {roles.query_axis, roles.key_axis} <= fixed:
             return False
         known = [view.constant(self.graph, [*self.outer, roles.query_axis, roles.key_axis]) for view in views]
         if all(value is not None for value in known):
-            biases, operands = known[: len(self.scores.biases)], known[len(self.scores.biases) :]
-            bias = sum(np.asarray(bias, np.float64) for bias in biases) if biases else None
+            biases, operands = known[: len(self.biases)], known[len(self.biases) :]
+            bias = self._total_bias([np.asarray(bias, np.float64) for bias in biases])
             query, key = (np.empty((1, 1, length, 0)) for length in self.lengths)
             return kernels.is_causal(Inputs(query, key, None, bias, (), operands), self.scoring)
         # Looking through a sharded batch would take a collective.
@@ -195,7 +200,7 @@ class _Match:
         for view, divides in self.weights.factors:
             (factor,) = per_score([view])
             dropout.append(1 / factor if divides else factor)
-        bias = functools.reduce(operator.add, per_score(self.scores.biases)) if self.scores.biases else None
+        bias = self._total_bias(per_score(self.biases))
 
         leaves, tree = jax.tree.flatten(Inputs(query, key, value, bias, dropout, per_score(self.mask_operands)))
         first = self.scores.product

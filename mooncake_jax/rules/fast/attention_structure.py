@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 from ...program.ir import Atom, Op
 from ...program.patterns import Graph
 from ..products import sides
-from .softmax import is_float, softmax_logits
+from .softmax import before_subtracting_peak, is_float, softmax_logits
 from .views import View
 
 _LONGEST_CHAIN = 8
@@ -21,7 +22,7 @@ class Scores:
     product: Op
     view: View  # of the product's result
     factors: tuple[tuple[View, bool], ...] = ()  # with whether it divides
-    biases: tuple[View, ...] = ()
+    biases: tuple[tuple[View, float], ...] = ()  # with the number that multiplies it
     masks: tuple[tuple[View, bool], ...] = ()  # with the value that keeps a score
     fill: float | None = None
 
@@ -42,7 +43,7 @@ def find_weights(graph: Graph, view: View, key_axis: int, steps: int = _LONGEST_
         return None
     view, op = found
     if (softmax := softmax_logits(graph, view)) is not None:
-        logits, axes = softmax
+        logits, axes = before_subtracting_peak(graph, *softmax), softmax[1]
         scores = _find_scores(graph, logits, _LONGEST_CHAIN) if axes == {key_axis} else None
         return None if scores is None else Weights(scores, logits.atom)
     for main, others in _main_operands(view, op, ("mul", "div", "select_n", "convert_element_type")):
@@ -65,7 +66,7 @@ def _find_scores(graph: Graph, view: View, steps: int) -> Scores | None:
     view, op = found
     if op.name == "dot_general":
         return Scores(op, view)
-    for main, others in _main_operands(view, op, ("mul", "div", "add", "select_n", "convert_element_type")):
+    for main, others in _main_operands(view, op, ("mul", "div", "add", "sub", "select_n", "convert_element_type")):
         if (inner := _find_scores(graph, main, steps - 1)) is None:
             continue
         if op.name == "convert_element_type":
@@ -74,11 +75,24 @@ def _find_scores(graph: Graph, view: View, steps: int) -> Scores | None:
             fill, mask = others[1].scalar(graph), (others[0].source(graph), main.atom is op.inputs[2])
             same_fill = fill is not None and inner.fill in (None, fill)
             return dataclasses.replace(inner, masks=(*inner.masks, mask), fill=fill) if same_fill else None
-        if op.name == "add" and not inner.masks:
-            return dataclasses.replace(inner, biases=(*inner.biases, others[0].source(graph)))
-        if op.name in ("mul", "div") and not inner.masks and not inner.biases:
-            return dataclasses.replace(inner, factors=(*inner.factors, (others[0].source(graph), op.name == "div")))
+        other = others[0].source(graph)
+        if op.name in ("add", "sub") and inner.fill in (None, -math.inf):  # any other fill would get the bias too
+            return dataclasses.replace(inner, biases=(*inner.biases, (other, 1 if op.name == "add" else -1)))
+        if op.name in ("mul", "div") and (scaled := _scaled(graph, inner, other, op.name == "div")) is not None:
+            return scaled
     return None
+
+
+def _scaled(graph: Graph, scores: Scores, factor: View, divides: bool) -> Scores | None:
+    """The scores times a factor. After a bias or a mask it must be a constant that cannot make those overflow."""
+    scores = dataclasses.replace(scores, factors=(*scores.factors, (factor, divides)))
+    if not scores.biases and not scores.masks:
+        return scores
+    number = factor.scalar(graph)
+    if not number or not 0 < (scale := 1 / number if divides else number) <= 1:
+        return None
+    biases = tuple((bias, multiple * scale) for bias, multiple in scores.biases)
+    return dataclasses.replace(scores, biases=biases, fill=None if scores.fill is None else scores.fill * scale)
 
 
 def _step(graph: Graph, view: View, steps: int) -> tuple[View, Op] | None:

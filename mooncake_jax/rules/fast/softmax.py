@@ -21,6 +21,7 @@ from ...program.ir import Atom, Op
 from ...program.patterns import Graph, Rewrite, fused, jax_function
 from ...program.read import program_of
 from ..define import unbroadcast
+from ..structure import behind
 from .views import View, arrange, broadcast_operand, deviation, is_large_real, is_private, with_axes_kept
 
 _JAX_SOFTMAX = ("nn/functions.py:_softmax", "ops/special.py:_softmax")
@@ -161,13 +162,24 @@ def softmax_logits(graph: Graph, weights: View) -> tuple[View, frozenset[int]] |
     if total.axes != tuple(axis for i, axis in enumerate(terms.axes) if i not in summation.params["axes"]):
         return None
     axes = terms.span - total.span
-    # Subtracting anything that is constant along those axes, as their maximum is, changes nothing.
     (logits,) = terms.operands(exp)
+    return _unshifted(graph, logits, axes), axes
+
+
+def _unshifted(graph: Graph, logits: View, axes: frozenset[int]) -> View:
+    """Subtracting anything that is constant along a softmax's axes, as their maximum is, changes nothing."""
     if (shift := graph.producer(logits.atom, "sub")) is not None:
         unshifted, peak = logits.operands(shift)
         if unshifted.span == logits.span and peak.source(graph).span.isdisjoint(axes):
-            logits = unshifted
-    return logits, axes
+            return unshifted
+    return logits
+
+
+def before_subtracting_peak(graph: Graph, logits: View, axes: frozenset[int]) -> View:
+    """Some programs subtract the maximum themselves, and then call a softmax that does so again."""
+    shift = graph.producer(logits.atom, "sub")
+    peak = shift and behind(shift.inputs[1], graph, "broadcast_in_dim", "stop_gradient")
+    return _unshifted(graph, logits, axes) if peak and graph.producer(peak, "reduce_max") else logits
 
 
 def _logits_of_call(call: Op, weights: View) -> tuple[View, frozenset[int]] | None:

@@ -90,6 +90,22 @@ SPELLINGS = {
     "more keys than queries": (masking(np.tri(7, T, T - 7, bool)), [(B, 7, H, D), *QKV[1:]], CAUSAL),
     "a query that sees nothing": (masking(LOWER & (np.arange(T) != 1)[:, None]), QKV, EVERY),
     "a fill that is not hopeless": (masking(LOWER, -3.0), QKV, EVERY),
+    "a subtracted mask, and then the scale": (
+        lambda q, k, v, bias: attend(q, k, v, lambda s: (s - 1e9 * (1 - LOWER) - bias) / 3),
+        [*QKV, (H, 1, T)],
+        LOOK,
+    ),
+    "a scale after the fill": (lambda *qkv: attend(*qkv, lambda s: 0.5 * jnp.where(LOWER, s, -3.0)), QKV, EVERY),
+    "a bias after minus infinity": (
+        lambda *qkv: attend(*qkv, lambda s: jnp.where(LOWER, s, -np.inf) - np.arange(T)),
+        QKV,
+        CAUSAL,
+    ),
+    "the maximum subtracted twice": (
+        lambda *qkv: attend(*qkv, lambda s: s - lax.stop_gradient(s.max(-1, keepdims=True))),
+        QKV,
+        EVERY,
+    ),
     "masked twice": (masked_twice, QKV, CAUSAL),
 }
 
@@ -175,6 +191,9 @@ NEAR_MISSES = {
     "squared scores": lambda *qkv: attend(*qkv, lambda s: s * s),
     "a scale for each key": lambda *qkv: attend(*qkv, lambda s: s * np.arange(T, dtype=np.float32)),
     "a bias after the mask": lambda *qkv: attend(*qkv, lambda s: jnp.where(LOWER, s, -9.0) + LOWER),
+    "a negative scale after the mask": lambda *qkv: attend(*qkv, lambda s: -0.5 * jnp.where(LOWER, s, -9.0)),
+    "scores that are subtracted": lambda *qkv: attend(*qkv, lambda s: np.float32(LOWER) - s),
+    "the maximum over the queries": lambda *qkv: attend(*qkv, lambda s: s - s.max(2, keepdims=True)),
     "a mask from the scores": lambda *qkv: attend(*qkv, lambda s: jnp.where(s > 0, s, -1e9)),
     "a learnt gate": lambda q, k, v: attend(q, k, v, after=lambda w: w * v[0, :, 0, 0]),
     "dropout to another value": lambda *qkv: attend(*qkv, after=lambda w: jnp.where(LOWER, w, 1)),
