@@ -13,13 +13,15 @@ RECORDS = all_records()
 SAMPLES = [pytest.param(r, args, id=f"{r.name}-{i}") for r in RECORDS for i, args in enumerate(r.samples)]
 BAD = [pytest.param(r, *bad, id=f"{r.name}-{i}") for r in RECORDS for i, bad in enumerate(r.bad)]
 STRICT = mj.Config(strict=True)
-# Ops that one version of JAX lacks, or that JAX cannot batch or run on a CPU, and where they are tested instead.
+# Ops that one version of JAX lacks, that JAX cannot batch or run on a CPU, or that have no float64 form, and where
+# they are tested instead.
 WITHOUT_RECORDS = {
     "rules/test_devices.py": (
         "reshard shard_alike pbroadcast pbroadcast_dynamic ragged_all_to_all all_gather_reduced preduced "
         "unreduced_psum unreduced_reduce_scatter "
         "vary_unreduced_cast vary_unreduced_cast_p reduced_vary_cast reduced_vary_cast_p"
     ),
+    "kernels/test_exponentials.py": "mooncake_quick",
     "rules/test_wrappers.py": (
         "composite custom_partitioning program_order run_state xla_metadata_call "
         "custom_lin call_hi_primitive_linearized"

@@ -15,7 +15,7 @@ from ..program.fingerprint import IncomparableError, Key, contents, fingerprint
 from ..program.groups import grouped
 from ..program.ir import Atom, Program, Var
 
-D = TypeVar("D", Adjoint, Pushforward)
+D = TypeVar("D", bound=Adjoint | Pushforward)
 
 # Each entry keeps its ops alive, and the compiled code of its loops.
 _recent = RecentCache(32)
@@ -65,7 +65,7 @@ def _renamed(derivative: D, names: Mapping[Any, Atom]) -> D:
     return _changed(derivative, lambda program: program.renamed(names))
 
 
-def _changed(derivative: D, change: Callable[[Program], Program]) -> D:
+def _changed(derivative: Adjoint | Pushforward, change: Callable[[Program], Program]) -> Any:
     if isinstance(derivative, Pushforward):
         return Pushforward(change(derivative.program), derivative.active)
     forward, reverse = change(derivative.forward), change(derivative.reverse)

@@ -9,9 +9,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
+from ..kernels.exponentials import decay, erfc, logistic, logistic_slope
 from . import _checks
 from ._define import activation, unless
 
@@ -62,25 +63,20 @@ def _gated(x: Array, gate: Array) -> Array:
     return jnp.maximum(x, -_SATURATED) * gate
 
 
-def _sigmoid_slope(x: Array) -> Array:
-    decay = jnp.exp(-jnp.abs(x))
-    return decay / jnp.square(1 + decay)
-
-
 def _softplus(x: Array) -> Array:
-    return jnp.maximum(x, 0) + jnp.log1p(jnp.exp(-jnp.abs(x)))
+    return jnp.maximum(x, 0) + jnp.log1p(decay(-jnp.abs(x)))
 
 
 # Sigmoids
 
 
-@activation(lambda t, x: t * _sigmoid_slope(x))
+@activation(lambda t, x: t * logistic_slope(x))
 def sigmoid(x: Array) -> Array:
     """``1 / (1 + exp(-x))``."""
-    return lax.logistic(x)
+    return logistic(x)
 
 
-@activation(lambda t, x: t * (4 * _sigmoid_slope(2 * x)))
+@activation(lambda t, x: t * (decay(-2 * jnp.abs(x)) * jnp.square(1 + jnp.abs(jnp.tanh(x)))))
 def tanh_fast(x: Array) -> Array:
     """``tanh(x)``. XLA's own is already the quick rational approximation that NNlib's name stands for."""
     return jnp.tanh(x)
@@ -89,13 +85,13 @@ def tanh_fast(x: Array) -> Array:
 sigmoid_fast = sigmoid
 
 
-@activation(lambda t, x: t * lax.logistic(-x))
+@activation(lambda t, x: t * logistic(-x))
 def logsigmoid(x: Array) -> Array:
     """``log(sigmoid(x))``."""
     return -_softplus(-x)
 
 
-@activation(lambda t, x: t * lax.logistic(x))
+@activation(lambda t, x: t * logistic(x))
 def softplus(x: Array) -> Array:
     """``log(1 + exp(x))``."""
     return _softplus(x)
@@ -221,7 +217,7 @@ def _elu(x: Array, alpha: ArrayLike) -> Array:
 
 
 def _elu_slope(x: Array, alpha: ArrayLike) -> Array:
-    return jnp.where(x > 0, 1, alpha * jnp.exp(_negative_part(x)))
+    return jnp.where(x > 0, 1, alpha * decay(_negative_part(x)))
 
 
 @activation(lambda t, x, alpha: t * _elu_slope(x, alpha), lambda t, x, alpha: t * jnp.expm1(_negative_part(x)))
@@ -257,14 +253,14 @@ def celu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
 
 def _swish_slope(z: Array, x_dz: Array) -> Array:
     """The slope of ``x * sigmoid(z)``, from ``x`` times the slope of ``z``. Where ``1 - gate`` cancels, 1 swamps it."""
-    gate = lax.logistic(z)
+    gate = logistic(z)
     return gate * (1 + x_dz * (1 - gate))
 
 
 @activation(lambda t, x: t * _swish_slope(x, _held(x)))
 def swish(x: Array) -> Array:
     """``x * sigmoid(x)``, also called SiLU."""
-    return _gated(x, lax.logistic(x))
+    return _gated(x, logistic(x))
 
 
 @activation(lambda t, x: t * unless(x <= -3, jnp.where(x >= 3, 1, x / 3 + 0.5)))
@@ -284,19 +280,19 @@ def _gelu_logit(x: Array, cubic: float = _GELU_CUBIC) -> Array:
 @activation(lambda t, x: t * _swish_slope(_gelu_logit(_held(x)), _gelu_logit(_held(x), 3 * _GELU_CUBIC)))
 def gelu(x: Array) -> Array:
     """``x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2``. ``gelu_tanh`` and ``gelu_sigmoid`` are the same."""
-    return _gated(x, lax.logistic(_gelu_logit(_held(x))))
+    return _gated(x, logistic(_gelu_logit(_held(x))))
 
 
 gelu_tanh = gelu_sigmoid = gelu
 
 
 def _normal_cdf(x: Array) -> Array:
-    return 0.5 * lax.erfc(-math.sqrt(0.5) * x)
+    return 0.5 * erfc(-math.sqrt(0.5) * x)
 
 
 def _gelu_erf_slope(x: Array) -> Array:
-    z = -math.sqrt(0.5) * x  # spelt so that XLA finds this exponential in its own erfc
-    return _normal_cdf(x) - z * jnp.exp(-(z * z)) * math.pi**-0.5
+    z = -math.sqrt(0.5) * x
+    return _normal_cdf(x) - z * decay(-(z * z)) * math.pi**-0.5
 
 
 @activation(lambda t, x: t * _gelu_erf_slope(_held(x)))
@@ -307,8 +303,8 @@ def gelu_erf(x: Array) -> Array:
 
 def _mish_gate(x: Array) -> tuple[Array, Array]:
     """``tanh(softplus(x))`` and its slope, which are rational in ``exp(x)``."""
-    decay = jnp.exp(-jnp.abs(x))
-    a, b = jnp.where(x < 0, decay, 1), jnp.where(x < 0, 1, decay)  # exp(x) is a / b, and neither can overflow
+    small = decay(-jnp.abs(x))
+    a, b = jnp.where(x < 0, small, 1), jnp.where(x < 0, 1, small)  # exp(x) is a / b, and neither can overflow
     above = a * (a + 2 * b)
     below = above + 2 * b * b
     return above / below, 4 * a * (a + b) * b * b / jnp.square(below)
@@ -325,9 +321,9 @@ def mish(x: Array) -> Array:
     return _gated(x, _mish_gate(x)[0])
 
 
-@activation(lambda t, a, b: t * lax.logistic(b), lambda t, a, b: t * (a * _sigmoid_slope(b)))
+@activation(lambda t, a, b: t * logistic(b), lambda t, a, b: t * (a * logistic_slope(b)))
 def _glu(a: Array, b: Array) -> Array:
-    return a * lax.logistic(b)
+    return a * logistic(b)
 
 
 def glu(x: ArrayLike, axis: int = -1) -> Array:

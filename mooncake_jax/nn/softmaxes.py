@@ -1,7 +1,7 @@
 """Softmax and its relatives, over one axis or several at once.
 
 Entries of plus infinity share all the mass equally. The pullbacks are the transposes of these forward rules, so each
-keeps one array, the probabilities, and knows which rows its caller discards.
+keeps one array of the argument's size, and knows which rows its caller discards.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from ..api.primitive import built_in_primitive
 from ..api.rules import frule
 from ..engine.registry import BUILT_IN
+from ..kernels.exponentials import decay
 from . import _checks
 from ._checks import Axes
 
@@ -54,7 +55,7 @@ def _shifted(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
 
 @built_in_primitive()
 def _softmax(x: Array, *, axes: tuple[int, ...]) -> Array:
-    terms = jnp.exp(_shifted(x, axes)[0])
+    terms = decay(_shifted(x, axes)[0])
     return terms / terms.sum(axes, keepdims=True)
 
 
@@ -67,21 +68,22 @@ def softmax_slope(primals: Sequence[Array], tangents: Sequence[Array], *, axes: 
 @built_in_primitive()
 def _logsoftmax(x: Array, *, axes: tuple[int, ...]) -> Array:
     shifted, _ = _shifted(x, axes)
-    return shifted - jnp.log(jnp.exp(shifted).sum(axes, keepdims=True))
+    return shifted - jnp.log(decay(shifted).sum(axes, keepdims=True))
 
 
 @frule(_logsoftmax, rules=BUILT_IN)
 def logsoftmax_slope(
     primals: Sequence[Array], tangents: Sequence[Array], *, axes: tuple[int, ...]
 ) -> tuple[Array, Array]:
-    y, (t,) = _logsoftmax(*primals, axes=axes), tangents
-    return y, t - (jnp.exp(y) * t).sum(axes, keepdims=True)
+    (x,), (t,) = primals, tangents
+    terms = decay(_shifted(x, axes)[0])  # as in the value, so that XLA computes them once
+    return _logsoftmax(x, axes=axes), t - (terms * t).sum(axes, keepdims=True) / terms.sum(axes, keepdims=True)
 
 
 @built_in_primitive()
 def _logsumexp(x: Array, *, axes: tuple[int, ...]) -> Array:
     shifted, peak = _shifted(x, axes)
-    return peak + jnp.log(jnp.exp(shifted).sum(axes, keepdims=True))
+    return peak + jnp.log(decay(shifted).sum(axes, keepdims=True))
 
 
 @frule(_logsumexp, rules=BUILT_IN)
@@ -89,6 +91,6 @@ def logsumexp_slope(
     primals: Sequence[Array], tangents: Sequence[Array], *, axes: tuple[int, ...]
 ) -> tuple[Array, Array]:
     (x,), (t,) = primals, tangents
-    terms = jnp.exp(_shifted(x, axes)[0])  # as in the value, so that XLA computes them once
+    terms = decay(_shifted(x, axes)[0])  # as in the value, so that XLA computes them once
     total = terms.sum(axes, keepdims=True)
     return _logsumexp(x, axes=axes), (terms * t).sum(axes, keepdims=True) / jnp.where(total == 0, 1, total)

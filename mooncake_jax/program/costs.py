@@ -30,6 +30,7 @@ _ELEMENTWISE = frozenset(
         "lt",
         "max",
         "min",
+        "mooncake_quick",
         "mul",
         "name",
         "ne",

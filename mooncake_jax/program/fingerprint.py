@@ -41,7 +41,7 @@ def fingerprint(program: Program, with_rules: bool = True) -> tuple[Hashable, li
     equal programs have equal first derivatives.
     """
     consts = program.consts()
-    atoms = [*program.inputs, *consts]
+    atoms: list[Atom] = [*program.inputs, *consts]
     numbers: dict[Atom, int] = {atom: number for number, atom in enumerate(atoms)}
     ops = []
     for op in program.ops:

@@ -19,19 +19,25 @@ from ..program.ir import Op
 Partial = Callable[..., Cotangent]
 
 
-def elementwise(name: str, *partials: Partial | None, constant_slopes: bool = False) -> None:
+def elementwise(
+    name: str, *partials: Partial | None, constant_slopes: bool = False, quick: Callable[..., Any] | None = None
+) -> None:
     """An op given by its partial derivatives: ``partial(t, y, *xs)`` is ``t`` times the slope in one argument.
 
     ``y`` is the op's result. Keyword-only parameters of a partial are taken from the op's. A partial that discards
     elements returns ``Masked``; ``None`` stands for zero. With ``constant_slopes`` no slope can be NaN or infinite.
+    ``quick`` is a faster way to the op's value, for when fast rules are on.
     """
+
+    def value(site: Site, xs: Sequence[Any]) -> Any:
+        return quick(*xs) if quick and site.context.fast and site.params.get("accuracy") is None else site.bind(*xs)
 
     def slopes(site: Site) -> list[Partial | None]:
         return [_with_params(p, site) if p and active else None for p, active in zip(partials, site.active)]
 
     def reverse(site: Site) -> Callable[..., Any]:
         def rule(*xs: Any) -> Any:
-            y = site.bind(*xs)
+            y = value(site, xs)
 
             def pull(partial: Partial, aval: Aval, cotangent: Cotangent) -> Cotangent:
                 t, live = unmask(cotangent)
@@ -46,7 +52,7 @@ def elementwise(name: str, *partials: Partial | None, constant_slopes: bool = Fa
 
     def forward(site: Site) -> Callable[..., Any]:
         def rule(xs: Sequence[Any], tangents: Sequence[Any]) -> Any:
-            y = site.bind(*xs)
+            y = value(site, xs)
             terms = [cast(unmask(p(t, y, *xs))[0], y.dtype) for p, t in zip(slopes(site), tangents) if p]
             return y, broadcast_like(total(terms), y) if terms else None
 

@@ -13,6 +13,7 @@ from jax import lax
 
 from ..engine.registry import built_in
 from ..engine.site import Site
+from ..kernels.exponentials import QUICK, logistic, logistic_slope, times_slope
 from ..program.ir import Op
 from .define import Partial, broadcast_like, elementwise, piecewise_constant
 from .slopes import rescaled, zero_with_no_slope
@@ -103,15 +104,8 @@ elementwise("log", lambda t, y, x: t / x)
 elementwise("log2", lambda t, y, x: t / (LN2 * x))
 elementwise("log1p", lambda t, y, x: t / (1 + x))
 elementwise("log2p1", lambda t, y, x: t / (LN2 * (1 + x)))
-
-
-def _logistic_slope(x: Any) -> Any:
-    """From the argument, because the result has no digits left to subtract once it is near 1."""
-    decay = lax.exp(jnp.where(x.real < 0, x, -x))
-    return decay / lax.square(1 + decay)
-
-
-elementwise("logistic", lambda t, y, x: t * _logistic_slope(x))
+elementwise("logistic", lambda t, y, x: t * logistic_slope(x), quick=logistic)
+elementwise(QUICK, times_slope)
 
 
 # ---- circular and hyperbolic functions
@@ -119,7 +113,7 @@ elementwise("logistic", lambda t, y, x: t * _logistic_slope(x))
 
 def _tangent_slope(y: Any, x: Any) -> Any:
     # Far from the real axis the result nears i, and 1 + y**2 cancels.
-    return 4 * _logistic_slope(2j * x) if jnp.iscomplexobj(x) else 1 + y * y
+    return 4 * logistic_slope(2j * x) if jnp.iscomplexobj(x) else 1 + y * y
 
 
 elementwise("sin", lambda t, y, x: t * lax.cos(x))
@@ -130,7 +124,7 @@ elementwise("cospi", lambda t, y, x: t * (-math.pi * _newer_lax.sinpi(x)))
 elementwise("tanpi", lambda t, y, x: t * (math.pi * _tangent_slope(y, math.pi * x)))
 elementwise("sinh", lambda t, y, x: t * lax.cosh(x))
 elementwise("cosh", lambda t, y, x: t * lax.sinh(x))
-elementwise("tanh", lambda t, y, x: t * (4 * _logistic_slope(2 * x)))
+elementwise("tanh", lambda t, y, x: t * (4 * logistic_slope(2 * x)))
 
 
 # ---- their inverses

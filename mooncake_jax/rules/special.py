@@ -8,15 +8,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..errors import MissingRuleError
+from ..kernels.exponentials import ERF_PEAK, erfc, erfc_slope
 from .define import elementwise
 from .elementary import horner
 from .slopes import by_forward_passes, in_full_precision, slope_of
 
-_ERF_PEAK = 2 / math.sqrt(math.pi)
-
-elementwise("erf", lambda t, y, x: t * (_ERF_PEAK * lax.exp(-(x * x))))
-elementwise("erfc", lambda t, y, x: t * (-_ERF_PEAK * lax.exp(-(x * x))))
-elementwise("erf_inv", lambda t, y, x: t * (lax.exp(y * y) / _ERF_PEAK))
+elementwise("erf", lambda t, y, x: t * -erfc_slope(x))
+elementwise("erfc", lambda t, y, x: t * erfc_slope(x), quick=erfc)
+elementwise("erf_inv", lambda t, y, x: t * (lax.exp(y * y) / ERF_PEAK))
 
 
 # ---- gamma and zeta
