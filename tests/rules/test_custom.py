@@ -261,3 +261,11 @@ def test_a_policy_sees_a_convolution_through_its_fast_rule():
     saving = jax.checkpoint(layer, policy=jax.checkpoint_policies.dots_saveable)
     _, pullback = mj.vjp(saving, jnp.ones((2, 9, 4)), jnp.ones((3, 1, 4)))
     assert [leaf.size for leaf in jax.tree.leaves(pullback)].count(2 * 7 * 4) == 1
+
+
+def test_checkpoint_computes_a_maximum_again_with_its_operand():
+    """Saved alone, it might equal no element of the operand, whose second computation can round differently."""
+    f = jax.checkpoint(lambda x: (3 * x + 1).max(), policy=lambda primitive, *_, **__: primitive.name == "reduce_max")
+    _, pullback = mj.vjp(f, np.array([1.0, 3.0, 2.0], np.float32))
+    assert [leaf.shape for leaf in jax.tree.leaves(pullback)] == [(3,)]
+    np.testing.assert_array_equal(pullback(np.float32(1))[0], [0, 3, 0])

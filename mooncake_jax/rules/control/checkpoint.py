@@ -19,7 +19,8 @@ def _through_body(op: Op, context: Context) -> Sequence[int]:
 
 
 def _is_saved(op: Op, policy: Callable[..., Any] | None) -> bool:
-    if policy is None:
+    # An extreme is compared with its operand, which may round differently if only that is computed again.
+    if policy is None or op.name in ("reduce_max", "reduce_min"):
         return False
     if op.body is not None:
         return any(_is_saved(inner, policy) for inner in op.body.ops)
