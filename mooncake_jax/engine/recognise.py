@@ -3,11 +3,12 @@
 import functools
 from collections.abc import Sequence
 
-from ..program.ir import Atom, Op, Program
+from ..program.ir import Atom, Op, Program, dependents
 from ..program.patterns import Graph, Rewrite, rewrite
 from . import registry
 from .activity import active_variables
 from .context import Context
+from .cotangents import is_differentiable
 
 
 def recognise(program: Program, active: Sequence[bool], context: Context) -> tuple[Program, set[Atom]]:
@@ -27,7 +28,34 @@ def recognise(program: Program, active: Sequence[bool], context: Context) -> tup
         return None
 
     for patterns in (registry.EARLY_PATTERNS, registry.PATTERNS):
-        rewritten = rewrite(program, variables, functools.partial(match, patterns))
+        rewritten = rewrite(program, variables, functools.partial(match, patterns), context)
         if rewritten is not program:
             program, variables = rewritten, active_variables(rewritten, active, context)
     return program, variables
+
+
+class _WatchedGraph(Graph):
+    """Notes the ops that a pattern looks at."""
+
+    seen: set[Op]
+
+    def producer(self, atom: Atom, *names: str) -> Op | None:
+        op = super().producer(atom, *names)
+        if op is not None:
+            self.seen.add(op)
+        return op
+
+
+def needed_groups(program: Program, context: Context) -> dict[Op, set[Op]]:
+    """For each op at which a pattern that is not just for speed matches, the ops that must stay in sight of it."""
+    floats = {atom for atom in dependents(program.ops, program.inputs) if is_differentiable(atom.aval)}
+    graph = _WatchedGraph(program, floats, context)
+    groups: dict[Op, set[Op]] = {}
+    for op in program.ops:
+        if floats.isdisjoint(op.outputs):
+            continue
+        for pattern, fast in (*registry.EARLY_PATTERNS.get(op.name, ()), *registry.PATTERNS.get(op.name, ())):
+            graph.seen = set()
+            if not fast and pattern(op, graph) is not None and graph.seen:
+                groups[op] = {op, *graph.seen, *groups.get(op, ())}
+    return groups

@@ -56,8 +56,9 @@ class Rewrite:
 class Graph:
     """A program, as patterns see it."""
 
-    def __init__(self, program: Program, active: Collection[Atom]) -> None:
+    def __init__(self, program: Program, active: Collection[Atom], context: Any = None) -> None:
         self.program = program
+        self.context = context  # the engine's, for a pattern that looks inside an op
         self.active = active  # the variables that depend on what is being differentiated
 
     @functools.cached_property
@@ -118,9 +119,11 @@ class Graph:
             return np.asarray(Program([], ops, [names.get(atom, atom)]).run()[0])
 
 
-def rewrite(program: Program, active: Collection[Atom], match: Callable[[Op, Graph], Rewrite | None]) -> Program:
+def rewrite(
+    program: Program, active: Collection[Atom], match: Callable[[Op, Graph], Rewrite | None], context: Any = None
+) -> Program:
     """Apply ``match`` to each active op that is still needed, last first, so that the largest group wins."""
-    graph, needed = Graph(program, active), set(program.outputs)
+    graph, needed = Graph(program, active, context), set(program.outputs)
     rewrites: dict[Op, Rewrite] = {}
     for op in reversed(program.ops):
         if op.has_effects or not needed.isdisjoint(op.outputs):

@@ -10,3 +10,4 @@ from . import saving
 from . import feed_forward
 from . import linalg
 from . import products
+from . import lookups

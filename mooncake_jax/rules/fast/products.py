@@ -1,13 +1,22 @@
-"""Putting a product the way round that its result is used."""
+"""Putting a product the way round that is fastest."""
 
+import dataclasses
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 from jax import lax
 
-from ...engine.registry import pattern
-from ...program.ir import Op
+from ...engine.derivatives import Adjoint
+from ...engine.registry import cpu_pass, pattern
+from ...kernels.fusion import fence
+from ...program.ir import Atom, Op, Program, rename, splice
 from ...program.patterns import Graph, Rewrite
+from ...program.stage import stage
 from ..products import sides
+
+_OVER_ROWS = (((0,), (0,)), ((), ()))
+_LEAST_GAIN = 2**18  # elements that need not be transposed
 
 
 @pattern("transpose", early=True)
@@ -31,3 +40,39 @@ def swapped_product(op: Op, graph: Graph) -> Rewrite | None:
         return lax.dot_general(b, a, dimensions, precision, params["preferred_element_type"])
 
     return Rewrite(product.inputs, swapped)
+
+
+@cpu_pass
+def narrow_operand_first(adjoint: Adjoint) -> Adjoint:
+    """A weight's gradient ``a.T @ b`` transposes ``a``, so make that the narrower, and transpose the small result."""
+    reverse = adjoint.reverse
+    ops: list[Op] = []
+    names: dict[Atom, Atom] = {}
+    for original in reverse.ops:
+        (op,) = rename([original], names)
+        if _is_lopsided(op):
+            program, _ = stage(functools.partial(_narrow_first, op.params), *(atom.aval for atom in op.inputs))
+            (names[op.outputs[0]],) = splice(ops, program, op.inputs, op.source)
+        else:
+            ops.append(op)
+    outputs = [names.get(atom, atom) for atom in reverse.outputs]
+    return dataclasses.replace(adjoint, reverse=Program(reverse.inputs, ops, outputs)) if names else adjoint
+
+
+def _is_lopsided(op: Op) -> bool:
+    if op.name != "dot_general" or op.params["dimension_numbers"] != _OVER_ROWS:
+        return False
+    a, b = (atom.aval for atom in op.inputs)
+    if a.ndim != 2 or b.ndim != 2 or not isinstance(a.size + b.size, int) or not a.sharding.mesh.empty:
+        return False
+    return b.sharding.mesh.empty and abs(a.size - b.size) > max(2 * op.outputs[0].aval.size, _LEAST_GAIN)
+
+
+def _narrow_first(params: Mapping[str, Any], a: Any, b: Any) -> Any:
+    """The fence keeps XLA from swapping the operands to save a transposition of the result."""
+    precision, dtype = params["precision"], params["preferred_element_type"]
+    if a.size < b.size:
+        return fence(lax.dot_general(a, b, _OVER_ROWS, precision, dtype))
+    return fence(
+        lax.dot_general(b, a, _OVER_ROWS, precision[::-1] if isinstance(precision, tuple) else precision, dtype)
+    ).T

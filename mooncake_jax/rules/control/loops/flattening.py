@@ -99,7 +99,7 @@ class _Machine:
     def _bodies(self, op: Op) -> list[Program]:
         branches = op.params["branches"] if op.name == "cond" else ()
         programs = [Loop.of(op).body] if op.name in LOOPS else map(program_of, branches)
-        return [narrowed(opened(program), self.site) for program in programs]
+        return [narrowed(opened(program), self.site.config) for program in programs]
 
     def inner_ops(self, op: Op) -> Iterator[Op]:
         for body in self._bodies(op):

@@ -15,16 +15,20 @@ import jax.numpy as jnp
 from jax import lax
 
 from ....config import Config
+from ....engine.context import Context
 from ....engine.cotangents import is_differentiable
-from ....engine.registry import TARGET_PARAM, built_in, has_user_rule
+from ....engine.recognise import needed_groups
+from ....engine.registry import TARGET_PARAM, built_in, has_user_rule, pattern
 from ....engine.site import Site
 from ....kernels.fusion import fence
 from ....program.ir import Atom, Op, Program, Var, dependents, free_variables, nbytes, prune
+from ....program.patterns import Graph, Rewrite
 from ....program.scans import scan
 from ....program.stage import stage
+from ...indexing.lookups import worthwhile_lookup
 from .body import invariant_ops, is_free, is_harmless
 from .checkpoints import describe_bytes
-from .loop import LOOPS, Loop, inner_programs, loop_dependencies, strides
+from .loop import LOOPS, PASSES, Loop, inner_programs, loop_dependencies, strides
 from .passing import replace_ops
 from .restating import differentiate_instead, narrowed
 from .saving import is_cheap
@@ -37,7 +41,7 @@ def hoist_from_loop(site: Site) -> Callable[..., Any] | None:
     if outer and outer[-1][1] is site.context.enclosing[-1][1]:
         return None  # this is the loop that was left
     budget = site.config.loop_memory
-    parts = _Parts.of(site.op, site, budget // 2)
+    parts = _Parts.of(site.op, site.context, budget // 2)
     if parts is None:
         return None
     products = sum(op.name == "dot_general" for op in (*parts.before, *parts.after))
@@ -49,27 +53,38 @@ def hoist_from_loop(site: Site) -> Callable[..., Any] | None:
     return differentiate_instead(site, parts.program(site.op))
 
 
+@pattern("scan", early=True)
+def hoist_towards_lookup(op: Op, graph: Graph) -> Rewrite | None:
+    """Move the products out before the rules are chosen, if that brings one next to the lookup of its rows."""
+    if PASSES in op.params or not any(worthwhile_lookup(xs, graph) for xs in Loop.of(op).split(op.inputs)[2]):
+        return None
+    # The loop that is left is not told what these stack, so they may take only a small part of its memory.
+    parts = _Parts.of(op, graph.context, graph.context.config.loop_memory // 8)
+    return Rewrite(op.inputs, parts.program(op).run) if parts is not None and parts.before else None
+
+
 @dataclasses.dataclass(frozen=True)
 class _Parts:
     """The ops of a loop's body that are to leave it."""
 
     loop: Loop
-    config: Config
+    context: Context
     invariants: Sequence[int]  # the positions of the inputs that never change
     fixed: Sequence[Op]
+    grouped: Collection[Op]
     before: Sequence[Op] = ()
     after: Sequence[Op] = ()
 
     @staticmethod
-    def of(op: Op, site: Site, budget: int) -> _Parts | None:
+    def of(op: Op, context: Context, budget: int) -> _Parts | None:
         """``None`` if nothing would move. Products do only if what they stack fits in ``budget``."""
         loop = Loop.of(op)
-        if loop.length == 0 or any(has_user_rule(other, site.config) for other in (op, *loop.body.ops)):
+        if loop.length == 0 or any(has_user_rule(other, context.config) for other in (op, *loop.body.ops)):
             return None
         # A view that moved out instead of being read through would be made at each step of an outer loop.
-        body = _with_inner_loops_hoisted(narrowed(loop.body, site), site)
+        body = _with_inner_loops_hoisted(narrowed(loop.body, context.config), context)
         invariants = [*range(loop.const_count), *(i for i, stride in strides(body, loop).items() if not stride)]
-        parts = _Parts._fixed(dataclasses.replace(loop, body=body), site.config, invariants)
+        parts = _Parts._fixed(dataclasses.replace(loop, body=body), context, invariants)
         if budget and not loop.may_be_empty and loop.length > 1:
             with_products = parts._with_products()
             parts = with_products if 0 < with_products.stacked_bytes <= budget else parts
@@ -78,15 +93,19 @@ class _Parts:
         return parts if is_worthwhile else None
 
     @staticmethod
-    def _fixed(loop: Loop, config: Config, invariants: Sequence[int]) -> _Parts:
+    def _fixed(loop: Loop, context: Context, invariants: Sequence[int]) -> _Parts:
         given = [loop.body.inputs[index] for index in invariants]
+
+        # A group that is recognised as a whole moves as a whole, or stays.
+        groups, could_move = needed_groups(loop.body, context), set(invariant_ops(loop.body, given))
+        grouped = {member for op, group in groups.items() if op not in could_move for member in group}
 
         def may_move(op: Op) -> bool:
             is_safe = not loop.may_be_empty or is_harmless(op)
-            return is_safe and not _loses_precision(op) and not _has_custom_pullback(op, config)
+            return is_safe and not (op in grouped or _loses_precision(op) or _has_custom_pullback(op, context.config))
 
         fixed = invariant_ops(loop.body, given, may_move)
-        return _Parts(loop, config, invariants, [op for op in fixed if not is_free(op)])
+        return _Parts(loop, context, invariants, [op for op in fixed if not is_free(op)], grouped)
 
     @property
     def _invariant_ops(self) -> list[Op]:
@@ -107,11 +126,11 @@ class _Parts:
         loop = self.loop
         carry = [loop.body.inputs[index] for index in loop.carried if index not in self.invariants]
         body = split_joined_products(loop.body, self._invariant, dependents(loop.body.ops, carry))
-        parts = _Parts._fixed(dataclasses.replace(loop, body=body), self.config, self.invariants)
+        parts = _Parts._fixed(dataclasses.replace(loop, body=body), self.context, self.invariants)
         invariant = parts._invariant
         varying = [op for op in body.ops if invariant.isdisjoint(op.outputs)]
         stays = {op for op in varying if op.has_effects or not (is_cheap(op) or weights_of(op, invariant))}
-        stays.update(op for op in varying if _has_custom_pullback(op, self.config))
+        stays.update(op for op in varying if op in parts.grouped or _has_custom_pullback(op, self.context.config))
         stays.update(op for op in varying if _loses_precision(op) and not invariant.isdisjoint(op.inputs))
 
         late = dependents(varying, [*carry, *(var for op in stays for var in op.outputs)])
@@ -205,14 +224,14 @@ def _evaluate(
     return dict(zip(outputs, Program(inputs, needed, list(outputs)).run(*(given[var] for var in inputs))))
 
 
-def _with_inner_loops_hoisted(body: Program, site: Site) -> Program:
+def _with_inner_loops_hoisted(body: Program, context: Context) -> Program:
     """``body``, with what is invariant in its own loops moved out of them, from where it may move further."""
 
     def hoisted(op: Op) -> Program | None:
-        parts = _Parts.of(op, site, budget=0) if op.name in LOOPS else None
+        parts = _Parts.of(op, context, budget=0) if op.name in LOOPS else None
         return None if parts is None else parts.program(op)
 
-    key = ("hoisted", site.context.key)
+    key = ("hoisted", context.key)
     if key not in body.memo:
         found = replace_ops(body, hoisted)
         body.memo[key] = None if found is body else found

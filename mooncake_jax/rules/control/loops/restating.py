@@ -6,6 +6,7 @@ from typing import Any
 from jax import lax
 
 from .... import _compat
+from ....config import Config
 from ....engine.cotangents import is_differentiable
 from ....engine.registry import has_user_rule
 from ....engine.site import Site
@@ -47,9 +48,9 @@ def as_while(op: Op, loop: Loop) -> Program:
     return stage(restated, *(atom.aval for atom in op.inputs), inline=False)[0]
 
 
-def narrowed(body: Program, site: Site) -> Program:
+def narrowed(body: Program, config: Config) -> Program:
     """``body``, reading elements straight from its arrays rather than through views of them."""
-    if any(has_user_rule(op, site.config) for op in body.ops):
+    if any(has_user_rule(op, config) for op in body.ops):
         return body
     if "narrowed" not in body.memo:
         floats = {var for op in body.ops for var in op.outputs if is_differentiable(var.aval)}

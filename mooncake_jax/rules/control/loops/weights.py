@@ -14,6 +14,7 @@ from typing import Any
 import jax
 
 from ....engine.derivatives import Adjoint
+from ....kernels.fusion import fence
 from ....program.ir import Atom, Op, Program, Var, nbytes, splice
 from ....program.patterns import Graph, fused
 from ....program.stage import stage
@@ -21,6 +22,9 @@ from ...define import linear, sharding_of, total
 
 # Masking a matrix of this many bytes at every step would show.
 _LARGE_WEIGHTS = 4096
+# A product repacks its right operand. For weights of this many bytes and these numbers of rows, that is a fifth of its
+# time, and the rows fill the vectors just as well from the right.
+_SLOW_TO_PACK, _WHOLE_VECTORS = 2**19, (16, 32)
 _WIDE_RANGE = ("bfloat16", "float32", "float64", "complex64", "complex128")
 
 
@@ -62,7 +66,7 @@ def _piece_by_piece(product: Op, side: int, weights: Any, *pieces: Any) -> Any:
 
 
 def with_weights_laid_out(body: Program, invariant: Collection[Atom]) -> Program:
-    """``body`` with each large matrix of weights on the right, contracted axis first, which XLA multiplies fastest.
+    """``body`` with each large matrix of weights the way round that XLA multiplies fastest.
 
     The transposition that this may take is invariant, and so happens once.
     """
@@ -73,22 +77,35 @@ def with_weights_laid_out(body: Program, invariant: Collection[Atom]) -> Program
             ops.append(op)
             continue
         side = int(weights is op.inputs[1])
-        contracted, batch = op.params["dimension_numbers"]
-        is_laid_out = (side, *contracted[side]) == (1, 0)
-        if is_laid_out or batch[0] or len(contracted[0]) != 1 or op.inputs[1 - side].aval.ndim < 2:
+        (contracted, batch), other = op.params["dimension_numbers"], op.inputs[1 - side].aval
+        if batch[0] or len(contracted[0]) != 1 or other.ndim < 2:
+            ops.append(op)
+            continue
+        on_the_left = nbytes(weights.aval) >= _SLOW_TO_PACK and other.ndim == 2
+        on_the_left = on_the_left and other.shape[1 - contracted[1 - side][0]] in _WHOLE_VECTORS
+        if not on_the_left and (side, *contracted[side]) == (1, 0):
             ops.append(op)
         else:
-            _replace(ops, op, functools.partial(_weights_on_the_right, op.params, side), op.inputs)
+            _replace(ops, op, functools.partial(_laid_out, op.params, side, on_the_left), op.inputs)
     return Program(body.inputs, ops, body.outputs)
 
 
-def _weights_on_the_right(params: Mapping[str, Any], side: int, *operands: Any) -> Any:
-    contracted, precision = params["dimension_numbers"][0], params["precision"]
-    weights = operands[side].T if contracted[side][0] else operands[side]
-    precision = precision[::-1] if isinstance(precision, tuple) and not side else precision
-    numbers = (contracted[1 - side], (0,)), ((), ())
-    product = jax.lax.dot_general(operands[1 - side], weights, numbers, precision, params["preferred_element_type"])
-    return product if side else jax.numpy.moveaxis(product, -1, 0)
+def _laid_out(params: Mapping[str, Any], side: int, on_the_left: bool, *operands: Any) -> Any:
+    """The product, with the weights on the left and contracted along their rows, or on the right and their columns."""
+    (axis,), (other_axis,) = (params["dimension_numbers"][0][index] for index in (side, 1 - side))
+    weights, other = operands[side] if axis == on_the_left else operands[side].T, operands[1 - side]
+    is_swapped = on_the_left == bool(side)
+    precision = params["precision"]
+    options = (
+        precision[::-1] if isinstance(precision, tuple) and is_swapped else precision,
+        params["preferred_element_type"],
+    )
+    if on_the_left:
+        product = jax.lax.dot_general(weights, other, (((1,), (other_axis,)), ((), ())), *options)
+        # The fence keeps XLA from swapping the operands back.
+        return fence(product).T if is_swapped else product
+    product = jax.lax.dot_general(other, weights, (((other_axis,), (0,)), ((), ())), *options)
+    return jax.numpy.moveaxis(product, -1, 0) if is_swapped else product
 
 
 def _replace(ops: list[Op], op: Op, function: Callable[..., Any], inputs: Sequence[Atom]) -> None:
