@@ -81,6 +81,13 @@ def zeros(aval: Aval) -> Any:
     return _compat.zeros_like_aval(aval)
 
 
+def placeholder(aval: Aval) -> Any:
+    """A value of exactly this type that only fills a place. JAX's own zero for a PRNG key is a tangent, not a key."""
+    if not jnp.issubdtype(aval.dtype, jax.dtypes.prng_key):
+        return zeros(aval)
+    return vary_like(lax.broadcast(lax.full((), 0, aval.dtype), aval.shape, out_sharding=aval.sharding), aval)
+
+
 def zero_tangent(aval: Aval) -> Any:
     return zeros(aval.to_tangent_aval())
 

@@ -13,7 +13,7 @@ from jax import lax
 from .._compat import Aval
 from ..program.stage import stage
 from .contract import trace_adjoint
-from .cotangents import Cotangent, common_form, to_form, zeros
+from .cotangents import Cotangent, common_form, placeholder, to_form, zeros
 from .derivatives import Adjoint, Pushforward
 
 
@@ -28,7 +28,7 @@ def join_adjoints(cpu: Adjoint, default: Adjoint, forms: Sequence[Cotangent]) ->
     def forward(platform: str, args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         outputs, residuals = halves[platform].run_forward(*args)
         saved = dict(zip(places[platform], residuals[len(halves[platform].kept) :]))
-        return outputs, [saved[place] if place in saved else zeros(place[0]) for place in every_place]
+        return outputs, [saved[place] if place in saved else placeholder(place[0]) for place in every_place]
 
     def rule(*args: Any) -> tuple[list[Any], Callable[[Any], list[Cotangent]]]:
         outputs, values = _on_each_platform(lambda platform: forward(platform, args))

@@ -18,6 +18,9 @@ from .ir import Atom, Const, Op, Program, Var, prune, rename, splice
 from .read import FUSED, program_of
 from .stage import stage
 
+# These depend on no input, yet have no value until the program runs.
+_NOT_CONSTANT = ("pure_callback", "dim_as_value")
+
 _fused_p = _compat.Primitive(FUSED)
 _fused_p.multiple_results = True
 _fused_p.def_abstract_eval(lambda *avals, name, params, body: body.out_avals)
@@ -104,7 +107,9 @@ class Graph:
         found: set[Op] = set()
         for op in self.between((), [atom]):
             known = (self.producer(a) is not None or (isinstance(a, Const) and not a.is_traced) for a in op.inputs)
-            if op.eqn.effects or not all(known) or len(found) == max_ops or op.name == "pure_callback":
+            if op.eqn.effects or not all(known) or len(found) == max_ops or op.name in _NOT_CONSTANT:
+                return None
+            if not all(isinstance(size, int) for var in op.outputs for size in var.aval.shape):
                 return None
             found.add(op)
         # `pvary` only changes a type, and cannot be run outside its `shard_map`.

@@ -55,3 +55,26 @@ def test_export_with_a_symbolic_batch(want):
 def test_per_example_gradients():
     ours, theirs = (jax.vmap(ad.grad(loss), (None, 0)) for ad in (mj, jax))
     assert_same(*jax.jit(lambda *args: (ours(*args), theirs(*args)))(PARAMS, X[:, None]), atol=2e-5)
+
+
+SYMBOLIC = {
+    "counted loop": lambda x: jax.lax.fori_loop(0, x.shape[0], lambda i, s: s + jnp.sin(x[i]).sum(), 0.0),
+    "overwritten row": lambda x: jnp.sin(x).at[0].set(1.0).sum() + jnp.sin(x[0]).sum(),
+}
+
+
+@pytest.mark.parametrize("name", SYMBOLIC)
+def test_export_of_indexing_with_a_symbolic_size(name):
+    rows = jax.ShapeDtypeStruct(export.symbolic_shape("b, 3"), np.float32)
+    x = np.arange(12, dtype=np.float32).reshape(4, 3)
+    np.testing.assert_allclose(export.export(jax.jit(mj.grad(SYMBOLIC[name])))(rows).call(x), np.cos(x), rtol=1e-5)
+
+
+def test_a_saved_key_where_the_platforms_differ():
+    @jax.checkpoint
+    def noisy(x, key):
+        return jax.nn.softmax(x * jax.random.uniform(key, x.shape))[0]
+
+    f = lambda x, key: noisy(x, jax.random.split(key)[0])
+    args = jnp.linspace(0, 1, 4096), jax.random.key(0)
+    np.testing.assert_allclose(jax.jit(mj.grad(f))(*args), jax.grad(f)(*args), rtol=1e-4, atol=1e-12)

@@ -12,7 +12,7 @@ from ... import _compat
 from ..._compat import Aval
 from ...engine.activity import dependencies
 from ...engine.context import Context
-from ...engine.cotangents import Cotangent, Pending, common_form, to_form, zero_tangent
+from ...engine.cotangents import Cotangent, Pending, common_form, placeholder, to_form, zero_tangent
 from ...engine.derivatives import Adjoint
 from ...engine.recompute import recompute
 from ...engine.registry import built_in
@@ -26,7 +26,6 @@ from .loops.loop import PASSES, is_nested
 from .loops.older_xla import in_cpu_form
 from .loops.passing import passing
 from .loops.saving import save_little
-from .placeholders import placeholder
 
 
 def _branches(op: Op) -> list[Program]:

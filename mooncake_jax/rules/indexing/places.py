@@ -108,7 +108,9 @@ class Indexed(Place):
         numbers = lax.GatherDimensionNumbers(*params["dimension_numbers"])
         window = (updates.shape[axis] for axis in numbers.offset_dims)
         single = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
-        sizes = tuple(min(size, 1) if axis in single else next(window) for axis, size in enumerate(operand.shape))
+        sizes = tuple(
+            jax.core.min_dim(size, 1) if axis in single else next(window) for axis, size in enumerate(operand.shape)
+        )
         is_unique = params["unique_indices"] or math.prod(indices.shape[:-1]) == 1
         return Indexed(indices, numbers, sizes, params["mode"] == Mode.CLIP, params["indices_are_sorted"], is_unique)
 

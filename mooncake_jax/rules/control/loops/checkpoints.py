@@ -20,9 +20,9 @@ from jax import lax
 
 from .... import _compat
 from ...._compat import Aval
+from ....engine.cotangents import placeholder
 from ....engine.site import Site
 from ....errors import LoopMemoryError
-from ..placeholders import placeholder
 from .hints import batch_max, unless_finished
 from .older_xla import in_cpu_form
 from .step import Step, step_number

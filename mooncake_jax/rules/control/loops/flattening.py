@@ -16,12 +16,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from .... import _compat
+from ....engine.cotangents import placeholder
 from ....engine.registry import built_in, has_user_rule
 from ....engine.site import Site
 from ....program.ir import Atom, Op, Program, Var, free_variables, nbytes, splice
 from ....program.read import program_of
 from ....program.stage import stage
-from ..placeholders import placeholder
 from .in_place import WRITES, origins, written_by
 from .loop import LOOPS, Loop, loop_dependencies
 from .passing import opened, replace_ops

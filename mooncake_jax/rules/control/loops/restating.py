@@ -7,14 +7,13 @@ from jax import lax
 
 from .... import _compat
 from ....config import Config
-from ....engine.cotangents import is_differentiable
+from ....engine.cotangents import is_differentiable, placeholder
 from ....engine.registry import has_user_rule
 from ....engine.site import Site
 from ....program.ir import Op, Program
 from ....program.patterns import rewrite
 from ....program.stage import stage
 from ...indexing.narrowing import narrow_read
-from ..placeholders import placeholder
 from .checkpoints import load, store
 from .loop import PASSES, Loop
 from .passing import passing
