@@ -18,7 +18,8 @@ import numpy as np
 from jax import Array, lax
 
 from . import tiles
-from .tiles import Tile, over_tiles
+from .exponentials import decay, logistic_slope
+from .tiles import Skipped, Tile, Window, over_tiles
 
 # A key whose bias or mask puts it this far below another has a weight of exactly zero.
 HOPELESS_GAP = 1e8
@@ -51,8 +52,10 @@ class Scoring:
     # An elementwise function of `mask_operands`, so that a causal mask is two vectors of positions.
     mask: Callable[..., Array] | None = None
     fill: float = -math.inf
-    # Whether no key beyond the diagonal has any weight; `None` finds out at run time.
-    causal: bool | None = False
+    # If it is set, the scaled products `s` give way to `cap * tanh(s)`.
+    cap: float | None = None
+    # Whether no key beyond the diagonal has any weight, or none outside a window; `None` finds out at run time.
+    causal: bool | Window | None = False
     # Otherwise a query whose scores are all minus infinity gives NaN, as the formula says.
     zero_if_all_masked: bool = False
 
@@ -62,7 +65,7 @@ class Saved(NamedTuple):
 
     peak: Array  # each query's highest score, `(batch, heads, queries, 1)`
     total: Array  # its sum of `exp(score - peak)`
-    causal: bool | Array
+    skipped: Skipped
 
 
 def is_worth_tiling(scores: int, queries: int, keys: int, depth: int) -> bool:
@@ -84,9 +87,9 @@ def attention(inputs: Inputs, scoring: Scoring) -> tuple[Array, Saved]:
         weights, peak, total = _exponentials(_scores(tile, products, inputs, scoring)[0], scoring)
         return (_dropped(tile, weights, inputs) @ tile.keys(inputs.value) / total, peak, total), ()
 
-    causal = is_causal(inputs, scoring) if scoring.causal is None else scoring.causal
-    (out, peak, total), _ = over_tiles(attend, causal, inputs.scores_shape, [_widened(inputs)])
-    return out, Saved(peak, total, causal)
+    skipped = is_causal(inputs, scoring) if scoring.causal is None else scoring.causal
+    (out, peak, total), _ = over_tiles(attend, skipped, inputs.scores_shape, [_widened(inputs)])
+    return out, Saved(peak, total, skipped)
 
 
 def attention_pullback(
@@ -99,19 +102,21 @@ def attention_pullback(
 
     def pull_back(tile: Tile, inputs: Inputs, peak: Array, dmixed: Array, mean_slope: Array, live: Any) -> Any:
         query, key, dmixed = tile.rows(inputs.query) * scoring.scale, tile.keys(inputs.key), tile.rows(dmixed)
-        scores, mask = _scores(tile, query @ key.mT, inputs, scoring)
-        weights = jnp.exp(scores - tile.rows(peak))
+        products = query @ key.mT
+        scores, mask = _scores(tile, products, inputs, scoring)
+        weights = decay(scores - tile.rows(peak))
         if live is not None:
             weights = jnp.where(tile.rows(live), weights, 0)
         dweights = _dropped(tile, dmixed @ tile.keys(inputs.value).mT, inputs)
         dscores = weights * (dweights - tile.rows(mean_slope))
+        dproducts = dscores if scoring.cap is None else dscores * (4 * scoring.cap * logistic_slope(2 * products))
         if mask is not None:
-            dscores = jnp.where(mask, dscores, 0)
+            dscores, dproducts = jnp.where(mask, dscores, 0), jnp.where(mask, dproducts, 0)
         # These two come out transposed, so that XLA transposes the small operand and not the tile.
-        dkey = tile.widen(query.mT @ dscores, inputs.key.shape[-2])
+        dkey = tile.widen(query.mT @ dproducts, inputs.key.shape[-2])
         dvalue = tile.widen(dmixed.mT @ _dropped(tile, weights, inputs), inputs.value.shape[-2])
         dbias = tile.sum_into(dscores, inputs.bias) if by_bias else None
-        return dscores @ key * scoring.scale, (dkey, dvalue, dbias)
+        return dproducts @ key * scoring.scale, (dkey, dvalue, dbias)
 
     originals, inputs, dout = inputs[:4], _widened(inputs), dout.astype(out.dtype)
     # The weights above are not normalised: dividing the cotangent does it with far fewer divisions.
@@ -122,34 +127,50 @@ def attention_pullback(
         inputs = inputs._replace(query=query)
     sums_like = (inputs.key.mT, inputs.value.mT, inputs.bias if by_bias else None)
     arrays = (inputs, saved.peak, dmixed, mean_slope, live)
-    dquery, (dkey, dvalue, dbias) = over_tiles(pull_back, saved.causal, inputs.scores_shape, arrays, sums_like)
+    dquery, (dkey, dvalue, dbias) = over_tiles(pull_back, saved.skipped, inputs.scores_shape, arrays, sums_like)
     return tuple(d if d is None else d.astype(a.dtype) for d, a in zip((dquery, dkey.mT, dvalue.mT, dbias), originals))
 
 
-def is_causal(inputs: Inputs, scoring: Scoring) -> Any:
-    """Whether no key beyond the diagonal has any weight. A query that sees no key may weigh them all alike.
+def is_causal(inputs: Inputs, scoring: Scoring) -> Array:
+    """Whether no key beyond the diagonal has any weight. Only the bias and the mask's operands are read."""
+    *_, queries, keys = inputs.scores_shape
+    last = lax.map(lambda first_row: _reach(first_row, inputs, scoring, jnp)[1], _first_rows(queries))
+    return last.max() <= max(keys - queries, 0)
 
-    Only the bias and the mask's operands are read. If those are NumPy arrays, the answer is found at once.
+
+def known_skipping(inputs: Inputs, scoring: Scoring) -> bool | Window:
+    """The least that tiles must cover, for a bias and a mask's operands that are NumPy arrays."""
+    *_, queries, keys = inputs.scores_shape
+    firsts, lasts = zip(*(_reach(first_row, inputs, scoring, np) for first_row in _first_rows(queries).tolist()))
+    window = Window(int(min(firsts)), int(max(lasts)))
+    causal = window.last <= max(keys - queries, 0)
+    visited = [tiles.scores_visited(queries, keys, skipped) for skipped in (window, causal)]
+    return window if window.first <= window.last and visited[0] < 0.85 * visited[1] else causal
+
+
+def _first_rows(queries: int) -> np.ndarray:
+    height = min(queries, tiles.TILE_QUERIES)
+    return np.minimum(np.arange(0, queries, height, dtype=np.int32), queries - height)
+
+
+def _reach(first_row: Any, inputs: Inputs, scoring: Scoring, xp: Any) -> tuple[Any, Any]:
+    """The least and the greatest of `key - query` over the weights of a run of queries that may not be zero.
+
+    A query that sees no key may weigh them all alike.
     """
     *_, queries, keys = inputs.scores_shape
-    known = all(isinstance(a, np.ndarray) for a in jax.tree.leaves((inputs.bias, inputs.mask_operands)))
-    xp: Any = np if known else jnp
     height = min(queries, tiles.TILE_QUERIES)
-    # How far each key is beyond the diagonal, for a run of queries that begins at 0.
-    lead = (np.arange(keys) - np.arange(height)[:, None] - max(keys - queries, 0)).astype(np.int32)[None, None]
-
-    def hides_the_future(first_row: Any) -> Any:
-        penalty, _ = _scores(Tile(first_row, height, keys), np.zeros((1, 1, 1, keys)), inputs, scoring, xp)
-        highest = xp.where(lead > first_row, penalty, -np.inf).max(-1)
-        return ((highest < penalty.max(-1) - HOPELESS_GAP) | ((highest == -np.inf) & scoring.zero_if_all_masked)).all()
-
-    first_rows = np.minimum(np.arange(0, queries, height, dtype=np.int32), queries - height)
-    return all(map(hides_the_future, first_rows.tolist())) if known else lax.map(hides_the_future, first_rows).all()
+    penalty, _ = _scores(Tile(first_row, height, keys), np.zeros((1, 1, 1, keys)), inputs, scoring, xp)
+    is_hopeless = penalty < penalty.max(-1, keepdims=True) - HOPELESS_GAP
+    is_hidden = is_hopeless | ((penalty == -np.inf) & scoring.zero_if_all_masked)
+    lead = (np.arange(keys) - np.arange(height)[:, None]).astype(np.int32)[None, None] - first_row
+    return xp.where(is_hidden, keys, lead).min(), xp.where(is_hidden, -queries, lead).max()
 
 
 def _scores(tile: Tile, products: Any, inputs: Inputs, scoring: Scoring, xp: Any = jnp) -> tuple[Array, Array | None]:
-    """The products of queries and keys after the bias and the mask, and that mask."""
-    scores = products if inputs.bias is None else products + tile.entries(inputs.bias)
+    """The products of queries and keys after the cap, the bias and the mask, and that mask."""
+    scores = products if scoring.cap is None else scoring.cap * xp.tanh(products)
+    scores = scores if inputs.bias is None else scores + tile.entries(inputs.bias)
     if scoring.mask is None:
         return scores, None
     mask = scoring.mask(*jax.tree.map(tile.entries, inputs.mask_operands))
@@ -161,7 +182,7 @@ def _exponentials(scores: Array, scoring: Scoring) -> tuple[Array, Array, Array]
     peak = lax.stop_gradient(scores).max(-1, keepdims=True)
     if scoring.zero_if_all_masked:
         peak = jnp.where(peak == -np.inf, 0, peak)
-    weights = jnp.exp(scores - peak)
+    weights = decay(scores - peak)
     total = weights.sum(-1, keepdims=True)
     return weights, peak, jnp.where(total == 0, 1, total) if scoring.zero_if_all_masked else total
 

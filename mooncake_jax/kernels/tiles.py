@@ -2,6 +2,7 @@
 
 A tile is a run of queries, of a few heads, against all the keys that they can see. It always holds the whole
 batch, which may be sharded. Under a causal mask the tiles form a staircase, and the scores above it are skipped.
+Under a sliding window they follow the diagonal.
 """
 
 import functools
@@ -23,30 +24,41 @@ MOST_STEPS = 4  # each step of a causal staircase is compiled apart
 
 
 @dataclass(frozen=True)
+class Window:
+    """Query `i` sees no key before `i + first` or after `i + last`."""
+
+    first: int
+    last: int
+
+
+@dataclass(frozen=True)
 class Tile:
-    """A run of queries against the first keys. Its methods take the arrays of one group of heads."""
+    """A run of queries against a run of keys. Its methods take the arrays of one group of heads."""
 
     first_row: int | Array
     height: int
     width: int
+    first_key: int | Array = 0
 
     def rows(self, a: Array) -> Array:
-        if a.shape[-2] in (1, self.height):
-            return a
-        if isinstance(self.first_row, int):
-            return a[..., self.first_row : self.first_row + self.height, :]
-        return lax.dynamic_slice_in_dim(a, self.first_row, self.height, -2, allow_negative_indices=False)
+        return _run(a, self.first_row, self.height, -2)
 
     def keys(self, a: Array) -> Array:
-        return a[..., : self.width, :]
+        return _run(a, self.first_key, self.width, -2)
 
     def entries(self, a: Array) -> Array:
         """The tile's part of an array with an entry per score."""
-        return self.rows(a[..., : self.width])
+        return self.rows(_run(a, self.first_key, self.width, -1))
 
     def widen(self, part: Array, keys: int) -> Array:
         """Pad the last axis with zeros for the keys that the tile does not reach."""
-        return jnp.pad(part, [(0, 0)] * (part.ndim - 1) + [(0, keys - part.shape[-1])])
+        if part.shape[-1] == keys:
+            return part
+        if isinstance(self.first_key, int):
+            return jnp.pad(part, [(0, 0)] * (part.ndim - 1) + [(self.first_key, keys - self.first_key - self.width)])
+        return lax.dynamic_update_slice_in_dim(
+            jnp.zeros_like(part, shape=(*part.shape[:-1], keys)), part, self.first_key, -1
+        )
 
     def sum_into(self, part: Array, whole: Array) -> Array:
         """The transpose of `entries`, and of the broadcast that follows it."""
@@ -57,23 +69,33 @@ class Tile:
         return lax.dynamic_update_slice_in_dim(jnp.zeros_like(whole), part, self.first_row, whole.ndim - 2)
 
 
+def _run(a: Array, start: int | Array, size: int, axis: int) -> Array:
+    if a.shape[axis] in (1, size):
+        return a
+    if isinstance(start, int):
+        return a[(..., slice(start, start + size), *[slice(None)] * (-1 - axis))]
+    return lax.dynamic_slice_in_dim(a, start, size, axis, allow_negative_indices=False)
+
+
+# Which scores have no weight: none, those beyond the diagonal, either as it turns out at run time, or outside a window.
+Skipped = bool | Array | Window
 # From a tile and the arrays of its heads: results with a row per query, and terms of sums over the tiles.
 _Visit = Callable[..., tuple[Any, Any]]
 
 
-def over_tiles(visit: _Visit, causal: bool | Array, shape: Shape, arrays: Any, sums_like: Any = ()) -> tuple[Any, Any]:
+def over_tiles(visit: _Visit, skipped: Skipped, shape: Shape, arrays: Any, sums_like: Any = ()) -> tuple[Any, Any]:
     """Join the results of `visit(tile, *arrays)` over the tiles of scores of this `shape`."""
     batch, heads, queries, keys = shape
 
-    def cover(*, causal: bool) -> tuple[Any, Any]:
-        bands = _bands(queries, keys, causal=causal)
+    def cover(skipped: bool | Window) -> tuple[Any, Any]:
+        bands = _bands(queries, keys, skipped)
         room = TILE_SCORES // (batch * bands[0].first_rows.step * bands[-1].width)
         group = max(n for n in range(1, heads + 1) if heads % n == 0 and n <= max(room, 1))
         return _over_heads(functools.partial(_over_rows, visit, bands), shape, group, arrays, sums_like)
 
-    if isinstance(causal, bool):
-        return cover(causal=causal)
-    return lax.cond(causal, lambda: cover(causal=True), lambda: cover(causal=False))
+    if isinstance(skipped, bool | Window):
+        return cover(skipped)
+    return lax.cond(skipped, lambda: cover(True), lambda: cover(False))
 
 
 def overflows_tile(batch: int, queries: int, keys: int) -> bool:
@@ -83,7 +105,11 @@ def overflows_tile(batch: int, queries: int, keys: int) -> bool:
 
 def has_staircase(queries: int, keys: int) -> bool:
     """Whether knowing that the attention is causal would save any work."""
-    return _bands(queries, keys, causal=True)[0].width < keys
+    return _bands(queries, keys, True)[0].width < keys
+
+
+def scores_visited(queries: int, keys: int, skipped: bool | Window) -> int:
+    return sum(len(band.first_rows) * band.first_rows.step * band.width for band in _bands(queries, keys, skipped))
 
 
 class _Band(NamedTuple):
@@ -91,17 +117,31 @@ class _Band(NamedTuple):
 
     first_rows: range  # its step is the height of a tile
     width: int
+    lead: int = 0  # from a tile's first query to its first key
+    last_start: int = 0  # the latest first key
+
+    def tile(self, first_row: int | Array) -> Tile:
+        first_key: Any = 0
+        if self.last_start and isinstance(first_row, int):
+            first_key = min(max(first_row + self.lead, 0), self.last_start)
+        elif self.last_start:
+            first_key = jnp.clip(first_row + self.lead, 0, self.last_start)
+        return Tile(first_row, self.first_rows.step, self.width, first_key)
 
 
-def _bands(queries: int, keys: int, *, causal: bool) -> list[_Band]:
-    """Cover the scores, or only a staircase that holds the diagonal and everything below it."""
-    runs = math.ceil(queries / (TILE_QUERIES if causal else 2 * TILE_QUERIES))
+def _bands(queries: int, keys: int, skipped: bool | Window) -> list[_Band]:
+    """Cover the scores, or a staircase that holds the diagonal and everything below it, or a window."""
+    causal = skipped is True
+    runs = math.ceil(queries / (TILE_QUERIES if skipped else 2 * TILE_QUERIES))
     height = math.ceil(queries / runs)
     even = queries - queries % height
     step = math.ceil(runs / MOST_STEPS) * height if causal else even
     bands = [range(top, min(top + step, even), height) for top in range(0, even, step)]
     if even < queries:
         bands.append(range(even, queries, queries - even))
+    if isinstance(skipped, Window):
+        width = min(keys, height + skipped.last - skipped.first)
+        return [_Band(rows, width, skipped.first, keys - width) for rows in bands]
     # With more keys than queries, the diagonal may end in the last corner rather than begin in the first.
     return [_Band(rows, min(keys, rows.stop + max(keys - queries, 0)) if causal else keys) for rows in bands]
 
@@ -137,7 +177,7 @@ def _over_rows(visit: _Visit, bands: list[_Band], arrays: Any, sums: Any) -> tup
     """Visit the tiles of one group of heads, stacking their rows and adding their terms to `sums`."""
 
     def step(band: _Band, sums: Any, first_row: int | Array) -> tuple[Any, Any]:
-        rows, terms = visit(Tile(first_row, band.first_rows.step, band.width), *arrays)
+        rows, terms = visit(band.tile(first_row), *arrays)
         return jax.tree.map(jnp.add, sums, terms), rows
 
     def unstack(runs: Array) -> Array:

@@ -16,10 +16,12 @@ from ...engine.registry import built_in, pattern
 from ...engine.site import Site
 from ...kernels import attention as kernels
 from ...kernels.attention import Inputs, Scoring
-from ...kernels.tiles import has_staircase, overflows_tile
+from ...kernels.tiles import Window, has_staircase, overflows_tile
 from ...program.ir import Op
-from ...program.patterns import Graph, Rewrite, fused
+from ...program.patterns import Graph, Rewrite, fused, jax_function
+from ...program.read import program_of
 from .attention_structure import Roles, Weights, find_roles, find_weights, is_sealed
+from .softmax import JAX_SOFTMAX
 from .views import Formula, View, arrange, is_large_real
 
 
@@ -38,7 +40,8 @@ def tiled_attention(site: Site) -> Callable[..., Any] | None:
         return None
     tree, scoring, out_dtype = site.params["tree"], site.params["scoring"], site.out_avals[0].dtype
     by_bias = bool(tree.unflatten(site.active).bias)
-    site.note({True: "causal", False: "every tile", None: "causal if the mask is, at run time"}[scoring.causal])
+    strategies: dict[Any, str] = {True: "causal", False: "every tile", None: "causal if the mask is, at run time"}
+    site.note(strategies.get(scoring.causal, "a sliding window"))
 
     def rule(*arrays: Any) -> Any:
         inputs = tree.unflatten(arrays)
@@ -64,6 +67,15 @@ def _live_bias(inputs: Inputs, scoring: Scoring, rows: Any) -> Any:
         return None
     shared = [axis for axis, n in enumerate(inputs.bias.shape) if n == 1]
     return functools.reduce(operator.and_, conditions).any(shared, keepdims=True)
+
+
+@pattern("custom_jvp_call", early=True)
+def softmax_with_mask(op: Op, graph: Graph) -> Rewrite | None:
+    """Open the newer JAX's ``softmax(x, where=mask)``, so that the next pattern sees its steps."""
+    if len(op.inputs) != 2 or jax_function(op) not in JAX_SOFTMAX or op.inputs[1].aval.dtype != bool:
+        return None
+    is_large = is_large_real(op.outputs[0], kernels.LEAST_SCORES)
+    return Rewrite(op.inputs, program_of(op.params["call_jaxpr"]).run) if is_large else None
 
 
 @pattern("dot_general")
@@ -104,7 +116,7 @@ class _Match:
         numbers = [(view.scalar(graph), divides) for view, divides in self.scores.factors]
         scale = math.prod(1 / number if divides else number for number, divides in numbers if number)
         self.query_factors = [factor for factor, (number, _) in zip(self.scores.factors, numbers) if not number]
-        self.scoring = Scoring(scale, mask, -math.inf if masks_again else fill, zero_if_all_masked=masks_again)
+        self.scoring = Scoring(scale, mask, -math.inf if masks_again else fill, self.scores.cap, False, masks_again)
 
         factors = [view for view, _ in (*self.query_factors, *weights.factors)]
         operands = [*self.biases, *self.mask_operands, *self.dropout_operands, *factors]
@@ -148,11 +160,11 @@ class _Match:
         if any(self.roles.key_axis not in view.span for view in self.dropout_operands):
             return True
         may_hide_every_key = bool(self.biases) or self.scores.fill == -math.inf
-        return may_hide_every_key and not self.scoring.zero_if_all_masked and not self.causal
+        return may_hide_every_key and not self.scoring.zero_if_all_masked and self.causal is not True
 
     @functools.cached_property
-    def causal(self) -> bool | None:
-        """``None`` if that is plausible, but only the data can tell."""
+    def causal(self) -> bool | Window | None:
+        """Or the window, if that is narrower. ``None`` if it is plausible, but only the data can tell."""
         roles, views = self.roles, [*self.biases, *self.mask_operands]
         fixed = frozenset().union(*(view.span for view in views if view.atom not in self.graph.active))
         if not {roles.query_axis, roles.key_axis} <= fixed:
@@ -162,7 +174,7 @@ class _Match:
             biases, operands = known[: len(self.biases)], known[len(self.biases) :]
             bias = self._total_bias([np.asarray(bias, np.float64) for bias in biases])
             query, key = (np.empty((1, 1, length, 0)) for length in self.lengths)
-            return kernels.is_causal(Inputs(query, key, None, bias, (), operands), self.scoring)
+            return kernels.known_skipping(Inputs(query, key, None, bias, (), operands), self.scoring)
         # Looking through a sharded batch would take a collective.
         return None if jax.device_count() == 1 or all(roles.batch_axis not in view.span for view in views) else False
 
@@ -206,7 +218,8 @@ class _Match:
         first = self.scores.product
         precisions = (first.params["precision"], self.second.params["precision"])
         dtypes = (first.outputs[0].aval.dtype, self.weights.logits.aval.dtype, self.frame.dtype, out.aval.dtype)
-        scoring = dataclasses.replace(self.scoring, causal=has_staircase(*self.lengths) and self.causal)
+        is_useful = has_staircase(*self.lengths) or isinstance(self.causal, Window)
+        scoring = dataclasses.replace(self.scoring, causal=is_useful and self.causal)
         result = _attention(*leaves, tree=tree, scoring=scoring, precisions=precisions, dtypes=dtypes)
         if self.kept is not None and self._may_discard_nan():
             result = jnp.where(dropout[0].any(-1, keepdims=True), result, 0)

@@ -12,7 +12,7 @@ from ..products import sides
 from .softmax import before_subtracting_peak, is_float, softmax_logits
 from .views import View
 
-_LONGEST_CHAIN = 8
+_LONGEST_CHAIN = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Scores:
     biases: tuple[tuple[View, float], ...] = ()  # with the number that multiplies it
     masks: tuple[tuple[View, bool], ...] = ()  # with the value that keeps a score
     fill: float | None = None
+    cap: float | None = None  # if it is set, ``cap * tanh(product * factors)`` stands for that product
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,11 +67,15 @@ def _find_scores(graph: Graph, view: View, steps: int) -> Scores | None:
     view, op = found
     if op.name == "dot_general":
         return Scores(op, view)
-    for main, others in _main_operands(view, op, ("mul", "div", "add", "sub", "select_n", "convert_element_type")):
+    for main, others in _main_operands(
+        view, op, ("mul", "div", "add", "sub", "tanh", "select_n", "convert_element_type")
+    ):
         if (inner := _find_scores(graph, main, steps - 1)) is None:
             continue
         if op.name == "convert_element_type":
             return inner
+        if op.name == "tanh":
+            return None if inner.biases or inner.masks or inner.cap else dataclasses.replace(inner, cap=1.0)
         if op.name == "select_n":
             fill, mask = others[1].scalar(graph), (others[0].source(graph), main.atom is op.inputs[2])
             same_fill = fill is not None and inner.fill in (None, fill)
@@ -85,11 +90,17 @@ def _find_scores(graph: Graph, view: View, steps: int) -> Scores | None:
 
 def _scaled(graph: Graph, scores: Scores, factor: View, divides: bool) -> Scores | None:
     """The scores times a factor. After a bias or a mask it must be a constant that cannot make those overflow."""
-    scores = dataclasses.replace(scores, factors=(*scores.factors, (factor, divides)))
+    number = factor.scalar(graph)
+    scale = number and (1 / number if divides else number)
+    if scores.cap is None:
+        scores = dataclasses.replace(scores, factors=(*scores.factors, (factor, divides)))
+    elif scale and math.isfinite(scale):
+        scores = dataclasses.replace(scores, cap=scores.cap * scale)
+    else:
+        return None
     if not scores.biases and not scores.masks:
         return scores
-    number = factor.scalar(graph)
-    if not number or not 0 < (scale := 1 / number if divides else number) <= 1:
+    if not scale or not 0 < scale <= 1:
         return None
     biases = tuple((bias, multiple * scale) for bias, multiple in scores.biases)
     return dataclasses.replace(scores, biases=biases, fill=None if scores.fill is None else scores.fill * scale)

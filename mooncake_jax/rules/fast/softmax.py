@@ -24,7 +24,7 @@ from ..define import unbroadcast
 from ..structure import behind
 from .views import View, arrange, broadcast_operand, deviation, is_large_real, is_private, with_axes_kept
 
-_JAX_SOFTMAX = ("nn/functions.py:_softmax", "ops/special.py:_softmax")
+JAX_SOFTMAX = ("nn/functions.py:_softmax", "ops/special.py:_softmax")
 
 
 @fused("sum_of_exponentials")
@@ -150,20 +150,33 @@ def softmax_logits(graph: Graph, weights: View) -> tuple[View, frozenset[int]] |
     """The logits, and the axes of the frame that are normalised, if ``weights`` is a softmax."""
     op = graph.producer(weights.atom, "div", "custom_jvp_call")
     if op is None or op.name == "custom_jvp_call":
-        return _logits_of_call(op, weights) if op is not None and jax_function(op) in _JAX_SOFTMAX else None
+        return _logits_of_call(op, weights) if op is not None and jax_function(op) in JAX_SOFTMAX else None
     terms, total = (view.source(graph) for view in weights.operands(op))
     total = _unconverted(graph, total)
     exp, summation = graph.producer(terms.atom, "exp"), graph.producer(total.atom, "reduce_sum")
     if exp is None or summation is None or terms.span != weights.span:
         return None
-    (summand,) = summation.inputs
-    if summand.aval.shape != terms.atom.aval.shape or _unconverted(graph, View(summand, terms.axes)) != terms:
+    if summation.inputs[0].aval.shape != terms.atom.aval.shape:
         return None
     if total.axes != tuple(axis for i, axis in enumerate(terms.axes) if i not in summation.params["axes"]):
         return None
     axes = terms.span - total.span
-    (logits,) = terms.operands(exp)
-    return _unshifted(graph, logits, axes), axes
+    logits = _unshifted(graph, terms.operands(exp)[0], axes)
+    summand = _unconverted(graph, View(summation.inputs[0], terms.axes))
+    # With ``where=``, the sum leaves out the terms that a logit of minus infinity has made zero already.
+    if (kept := _selection(graph, summand, 0)) and (hidden := _selection(graph, logits, -math.inf)):
+        summand = _unconverted(graph, kept[1]) if kept[0] == hidden[0] else summand
+    return (logits, axes) if summand == terms else None
+
+
+def _selection(graph: Graph, view: View, otherwise: float) -> tuple[View, View] | None:
+    """``(mask, x)`` if this is ``where(mask, x, otherwise)``."""
+    view = view.source(graph)
+    op = graph.producer(view.atom, "select_n")
+    if op is None or len(op.inputs) != 3:
+        return None
+    mask, fill, x = view.operands(op)
+    return (mask.source(graph), x) if fill.scalar(graph) == otherwise else None
 
 
 def _unshifted(graph: Graph, logits: View, axes: frozenset[int]) -> View:

@@ -12,6 +12,7 @@ from tests.rules.fast.layers import assert_no_more_collectives, choices, cuda_mo
 
 B, H, T, D = 2, 4, 10, 3
 CAUSAL, EVERY, LOOK = "causal", "every tile", "causal if the mask is, at run time"
+WINDOW = "a sliding window"
 LOWER = np.tril(np.ones((T, T), bool))
 
 
@@ -107,6 +108,36 @@ SPELLINGS = {
         EVERY,
     ),
     "masked twice": (masked_twice, QKV, CAUSAL),
+    "softmax's own mask": (
+        lambda *qkv: attend(*qkv, softmax=lambda s: jax.nn.softmax(s, where=LOWER & (np.arange(T) != 4)[:, None])),
+        QKV,
+        CAUSAL,
+    ),
+    "a cap": (
+        lambda q, k, v, bias: attend(q, k, v, lambda s: jnp.where(LOWER, 3 * jnp.tanh(s / 3) + bias, -np.inf) / 2),
+        [*QKV, (H, T, T)],
+        LOOK,
+    ),
+    "a causal window": (
+        masking(np.tri(23, dtype=bool) & ~np.tri(23, k=-4, dtype=bool)),
+        [(B, 23, 2, D)] * 3,
+        WINDOW,
+    ),
+    "a window ahead, with more keys": (
+        masking(np.tri(18, 31, 9, bool) & ~np.tri(18, 31, 4, bool)),
+        [(B, 18, H, D), *[(B, 31, H, D)] * 2],
+        WINDOW,
+    ),
+    "an additive window on both sides": (
+        lambda *qkv: attend(*qkv, lambda s: s + np.where(abs(np.arange(23) - np.arange(23)[:, None]) < 3, 0, -1e9)),
+        [(B, 23, H, D)] * 3,
+        WINDOW,
+    ),
+    "a window that leaves a query nothing": (
+        masking(np.tri(23, k=-1, dtype=bool) & ~np.tri(23, k=-4, dtype=bool)),
+        [(B, 23, H, D)] * 3,
+        EVERY,
+    ),
 }
 
 
@@ -187,7 +218,11 @@ NEAR_MISSES = {
         *qkv, softmax=lambda s: (e := jnp.exp(s - s.max(2, keepdims=True))) / e.sum(-1, keepdims=True)
     ),
     "a user's rule": lambda *qkv: attend(*qkv, softmax=_softmax),
-    "capped scores": lambda *qkv: attend(*qkv, jnp.tanh),
+    "a cap after the mask": lambda *qkv: attend(*qkv, lambda s: jnp.tanh(jnp.where(LOWER, s, -1e30))),
+    "a cap that varies": lambda *qkv: attend(*qkv, lambda s: jnp.tanh(s) * np.arange(T, dtype=s.dtype)[:, None]),
+    "a sum with another mask": lambda *qkv: attend(
+        *qkv, softmax=lambda s: (e := jnp.exp(jnp.where(LOWER, s, -np.inf))) / e.sum(-1, where=LOWER.T, keepdims=True)
+    ),
     "squared scores": lambda *qkv: attend(*qkv, lambda s: s * s),
     "a scale for each key": lambda *qkv: attend(*qkv, lambda s: s * np.arange(T, dtype=np.float32)),
     "a bias after the mask": lambda *qkv: attend(*qkv, lambda s: jnp.where(LOWER, s, -9.0) + LOWER),
