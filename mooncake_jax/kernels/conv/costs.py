@@ -1,15 +1,28 @@
 """The cost model: seconds for the three kinds of step that a formulation is made of.
 
-The constants are for float32 on two AVX-512 cores, but only their ratios matter. ``benchmarks/conv_sweep.py``
+The constants are for float32 on two cores, but only their ratios matter. ``benchmarks/conv_sweep.py``
 checks the choices that they lead to.
 """
 
+import numpy as np
+
 from .geometry import ceil_div
+
+
+def _has_wide_vectors() -> bool:
+    """Whether this processor has AVX-512, which halves the time of a matrix product and of little else."""
+    extensions = np.show_config(mode="dicts").get("SIMD Extensions", {})
+    names = [*extensions.get("baseline", ()), *extensions.get("found", ())]
+    return any(name == "X86_V4" or name.startswith("AVX512") for name in names)
+
+
+_WIDE_VECTORS = _has_wide_vectors()
 
 STEP = 4e-6  # starting any compiled loop or library call
 ELEMENT = 1e-10  # reading or writing one element outside the nearest caches
 LOOP_PRODUCT = 2.5e-11  # one multiply-add in a vectorised loop
-MATMUL_PRODUCT = 7e-12  # one multiply-add in a matrix product
+MATMUL_PRODUCT = 7e-12 if _WIDE_VECTORS else 1.4e-11  # one multiply-add in a matrix product
+LIBRARY_SLOWDOWN = 1.0 if _WIDE_VECTORS else 1.2  # of a stock convolution, over a matrix product of its size
 WINDOW_READ = 1e-9  # a stock convolution finding one pixel of one window
 SETUP = 1e-4  # the least saving that is worth loops of our own, which take time to compile and to start
 CAUTION = 0.9  # the discount on the stock convolution, so that a near tie goes to it

@@ -23,7 +23,9 @@ class Direct(Formulation):
 
     def seconds(self, g: Geometry, output: bool, gradient: bool) -> float:
         transposes = sum(costs.copy(g.elements(role), 1) for role in ("input", "filter", "output"))
-        return output * _library_seconds(g) + gradient * (1.6 * _library_seconds(_correlation(g)) + transposes)
+        # A stride becomes a dilation of the cotangent, whose rows the library then reads one at a time.
+        slowdown = 4 if any(axis.stride > 1 for axis in g.axes) else 1.6
+        return output * _library_seconds(g) + gradient * (slowdown * _library_seconds(_correlation(g)) + transposes)
 
     def scratch(self, g: Geometry, output: bool, gradient: bool) -> int:
         return 0
@@ -57,4 +59,4 @@ def _library_seconds(g: Geometry) -> float:
         return 6 * seconds
     if g.rank < 2 or max(g.inputs, g.outputs) <= 16 or any(axis.input_dilation > 1 for axis in g.axes):
         return seconds + costs.copy(reads * max(g.inputs, 8)) / 2  # the fastest routine does not take these
-    return seconds * _compat.CPU_CONVOLUTION_SLOWDOWN
+    return seconds * costs.LIBRARY_SLOWDOWN * _compat.CPU_CONVOLUTION_SLOWDOWN
