@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 
 import mooncake_jax as mj
+from mooncake_jax.kernels.transposing import transposed
 
 from . import Record, normal
 
@@ -16,6 +17,7 @@ def slope_by_jax(x, direction):
 
 
 RECORDS = [
+    Record("mooncake_transposed", transposed, [(normal(2, 3),)], lambda x: x.T),
     Record("mooncake_call", damped, [(normal(3), normal(3, seed=1))]),
     Record("mooncake_linear", slope_by_jax, [(normal(3), normal(3, seed=1))]),
 ]

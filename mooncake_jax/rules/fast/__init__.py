@@ -11,3 +11,4 @@ from . import feed_forward
 from . import linalg
 from . import products
 from . import lookups
+from . import fences

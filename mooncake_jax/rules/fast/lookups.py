@@ -12,9 +12,10 @@ from jax import lax
 from ...engine.cotangents import Cotangent, keep_live, masked, unmask
 from ...engine.registry import built_in, pattern
 from ...engine.site import Site
-from ...program.ir import Op
+from ...program.ir import Atom, Op
 from ...program.patterns import Graph, Rewrite, fused
-from ..indexing.lookups import row_numbers, worthwhile_lookup
+from ..define import total
+from ..indexing.lookups import Lookup, row_numbers, worthwhile_lookup
 from ..indexing.places import Indexed, Mode
 
 _LEAST_PRODUCTS = 2**20
@@ -29,21 +30,40 @@ def _product_of_rows(table: Any, ids: Any, w: Any, *, fills: bool, precision: An
     return jnp.matmul(_rows(table, ids, fills), w, precision=precision)
 
 
+@pattern("dot_general", early=True)
+def product_of_joined_rows(op: Op, graph: Graph) -> Rewrite | None:
+    """``concatenate([x[a], x[b]], -1) @ w`` as a sum of products, so that each sees its lookup."""
+    joined, last = graph.producer(op.inputs[0], "concatenate"), op.inputs[0].aval.ndim - 1
+    if joined is None or op.params["dimension_numbers"] != (((last,), (0,)), ((), ())):
+        return None
+    if joined.params["dimension"] != last or not any(_lookup_for(op, piece, graph) for piece in joined.inputs):
+        return None
+
+    def by_pieces(w: Any, *pieces: Any) -> Any:
+        return total(list(map(op.bind, pieces, lax.split(w, [piece.shape[-1] for piece in pieces]))))
+
+    return Rewrite([op.inputs[1], *joined.inputs], by_pieces)
+
+
+def _lookup_for(product: Op, rows: Atom, graph: Graph) -> Lookup | None:
+    w, result = product.inputs[1].aval, product.outputs[0].aval
+    lookup = worthwhile_lookup(rows, graph) if w.ndim == 2 and w.sharding.mesh.empty else None
+    if lookup is None or not rows.aval.dtype == w.dtype == result.dtype or not isinstance(result.size, int):
+        return None
+    return lookup if result.size * rows.aval.shape[-1] >= _LEAST_PRODUCTS else None
+
+
 @pattern("dot_general")
 def product_of_rows(op: Op, graph: Graph) -> Rewrite | None:
     (rows, w), ((row_axes, w_axes), batch) = op.inputs, op.params["dimension_numbers"]
-    if batch[0] or tuple(row_axes) != (rows.aval.ndim - 1,) or w.aval.ndim != 2 or not w.aval.sharding.mesh.empty:
-        return None
-    lookup, result = worthwhile_lookup(rows, graph), op.outputs[0].aval
-    if lookup is None or not rows.aval.dtype == w.aval.dtype == result.dtype or not isinstance(result.size, int):
-        return None
-    if result.size * rows.aval.shape[-1] < _LEAST_PRODUCTS:
+    lookup = None if batch[0] or tuple(row_axes) != (rows.aval.ndim - 1,) else _lookup_for(op, rows, graph)
+    if lookup is None:
         return None
     options = {"fills": lookup.gather.params["mode"] == Mode.FILL_OR_DROP, "precision": op.params["precision"]}
 
     def rewritten(table: Any, indices: Any, w: Any) -> Any:
         ids = lookup.ids(indices).reshape(-1, 1)
-        return _product_of_rows(table, ids, w.T if w_axes[0] else w, **options).reshape(result.shape)
+        return _product_of_rows(table, ids, w.T if w_axes[0] else w, **options).reshape(op.outputs[0].aval.shape)
 
     return Rewrite([*lookup.gather.inputs, w], rewritten)
 

@@ -10,6 +10,7 @@ from jax import lax
 from ...engine.derivatives import Adjoint
 from ...engine.registry import cpu_pass, pattern
 from ...kernels.fusion import fence
+from ...kernels.transposing import transposed
 from ...program.ir import Atom, Op, Program, rename, splice
 from ...program.patterns import Graph, Rewrite
 from ...program.stage import stage
@@ -73,6 +74,5 @@ def _narrow_first(params: Mapping[str, Any], a: Any, b: Any) -> Any:
     precision, dtype = params["precision"], params["preferred_element_type"]
     if a.size < b.size:
         return fence(lax.dot_general(a, b, _OVER_ROWS, precision, dtype))
-    return fence(
-        lax.dot_general(b, a, _OVER_ROWS, precision[::-1] if isinstance(precision, tuple) else precision, dtype)
-    ).T
+    precision = precision[::-1] if isinstance(precision, tuple) else precision
+    return transposed(lax.dot_general(b, a, _OVER_ROWS, precision, dtype))

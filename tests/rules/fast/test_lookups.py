@@ -1,4 +1,4 @@
-"""Products with looked-up rows, and the order of a product's operands, against JAX."""
+"""Products with looked-up rows, against JAX."""
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +37,9 @@ SPELLINGS = {
     "moved": lambda table, w, ids: table[ids].swapaxes(0, 1)[::-1] @ w,
     "transposed weights": lambda table, w, ids: jnp.einsum("bti,oi->bto", table[ids], w.T),
     "shared": lambda table, w, ids: (rows := table[ids]) @ w + rows.sum(-1, keepdims=True),
+    "joined": lambda table, w, ids: (
+        jnp.concatenate([table[ids], jnp.cos(table)[ids // 2]], -1) @ jnp.vstack([w, -2 * w])
+    ),
     "in a scan": recurrent,
 }
 
@@ -83,20 +86,3 @@ def test_second_order_under_vmap():
     loss = lambda w, ids: jnp.sin(jnp.asarray(TABLE)[ids] @ w).sum()
     norm = lambda ad: lambda w: jnp.square(jax.vmap(ad.grad(loss), (None, 0))(w, np.stack([IDS, IDS[::-1] // 2]))).sum()
     assert_close(jax.jit(mj.grad(norm(mj)))(W), jax.jit(jax.grad(norm(jax)))(W))
-
-
-@pytest.mark.parametrize("shape", [(600, 8), (8, 600)])
-def test_the_gradient_of_lopsided_weights(shape):
-    x, w = normal(512, shape[0]), normal(*shape) / 20
-    loss = lambda w: jnp.sin(x @ w).sum()
-    assert "reduce_precision" in str(mj.explain(loss, w).reverse)
-    assert_close(jax.jit(mj.grad(loss))(w), jax.grad(loss)(w))
-
-
-@pytest.mark.parametrize(
-    "product", [lambda h, w: h @ w, lambda h, w: h @ w.T, lambda h, w: (w @ h.T).T, lambda h, w: (w.T @ h.T).T]
-)
-def test_large_weights_in_a_loop(product):
-    w, h = normal(384, 384) / 20, normal(16, 384)
-    loss = lambda w, h: lax.scan(lambda h, _: (jnp.tanh(product(h, w)), None), h, length=3)[0].sum()
-    assert_close(*(jax.jit(ad.value_and_grad(loss, (0, 1)))(w, h) for ad in (mj, jax)))

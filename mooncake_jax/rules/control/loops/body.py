@@ -9,7 +9,7 @@ from jax import lax
 
 from ....engine.cotangents import is_differentiable
 from ....program.costs import is_elementwise
-from ....program.ir import Atom, Op, Program, Var, free_variables, nbytes, prune
+from ....program.ir import Atom, Op, Program, Var, free_variables, nbytes, prune, rename, splice
 from ....program.scans import scan
 from ....program.stage import stage
 from .hints import in_order
@@ -42,7 +42,8 @@ class Body:
         given = set(varying)
         needed = [var for var in free_variables(ops, program.outputs) if var not in given]
         self._before = Program(program.inputs[:count], prune(fixed, needed), needed)
-        self._step = sequenced(_stored_before_slicing(Program([*needed, *varying], ops, program.outputs)))
+        step = Program([*needed, *varying], ops, program.outputs)
+        self._step = sequenced(_stored_before_slicing(step, varying[self._carry_count :]))
 
     def given(self, invariants: Any) -> Callable[..., Any]:
         """The function of ``carry`` and ``xs``. Call this outside the loop."""
@@ -104,20 +105,30 @@ def _scan(body: Callable[..., Any], carry: Any, xs: Sequence[Any], reused: dict[
     return carry, [buffers.get(index, y) for index, y in enumerate(ys)]
 
 
-def _stored_before_slicing(program: Program) -> Program:
-    """Have a sum stored before it is cut into pieces, as an RNN's gates are. Fused into them, it is not vectorised."""
+def _stored_before_slicing(program: Program, layers: Sequence[Var]) -> Program:
+    """Have a sum, or this step's layer of a stack, stored before it is cut into pieces, as an RNN's gates are.
+
+    Fused into the loops that read the pieces, it would keep them from being vectorised.
+    """
     sliced = collections.Counter(
         op.inputs[0] for op in program.ops if op.name in ("slice", "split") for _ in op.outputs
     )
     ops: list[Op] = []
+    names: dict[Atom, Atom] = {}
+
+    def store(var: Var) -> None:
+        if sliced[var] > 1 and is_large(var):
+            (names[var],) = splice(ops, stage(in_order, var.aval)[0], [var])
+
+    for var in layers:
+        store(var)
     for op in program.ops:
-        if is_elementwise(op) and len(op.outputs) == 1 and sliced[op.outputs[0]] > 1 and is_large(op.outputs[0]):
-            computed = op.rewired(op.inputs, [Var(op.outputs[0].aval)])
-            (hint,) = stage(in_order, op.outputs[0].aval)[0].ops
-            ops += [computed, hint.rewired(computed.outputs, op.outputs)]
-        else:
-            ops.append(op)
-    return Program(program.inputs, ops, program.outputs)
+        ops.extend(rename([op], names))
+        if is_elementwise(op) and len(op.outputs) == 1:
+            store(op.outputs[0])
+    # A layer that is passed on as it came must still be seen to be so.
+    passed = {var: stored for var, stored in names.items() if var not in layers}
+    return Program(program.inputs, ops, [passed.get(atom, atom) for atom in program.outputs])
 
 
 def invariant_ops(program: Program, invariants: Any, allowed: Callable[[Op], bool] = lambda op: True) -> list[Op]:

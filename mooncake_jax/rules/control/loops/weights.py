@@ -14,7 +14,7 @@ from typing import Any
 import jax
 
 from ....engine.derivatives import Adjoint
-from ....kernels.fusion import fence
+from ....kernels.transposing import TRANSPOSED, transposed
 from ....program.ir import Atom, Op, Program, Var, nbytes, splice
 from ....program.patterns import Graph, fused
 from ....program.stage import stage
@@ -102,8 +102,7 @@ def _laid_out(params: Mapping[str, Any], side: int, on_the_left: bool, *operands
     )
     if on_the_left:
         product = jax.lax.dot_general(weights, other, (((1,), (other_axis,)), ((), ())), *options)
-        # The fence keeps XLA from swapping the operands back.
-        return fence(product).T if is_swapped else product
+        return transposed(product) if is_swapped else product
     product = jax.lax.dot_general(other, weights, (((other_axis,), (0,)), ((), ())), *options)
     return jax.numpy.moveaxis(product, -1, 0) if is_swapped else product
 
@@ -113,6 +112,8 @@ def _replace(ops: list[Op], op: Op, function: Callable[..., Any], inputs: Sequen
     splice(ops, stage(function, *(atom.aval for atom in inputs))[0], inputs, op.source)
     ops[-1] = ops[-1].rewired(ops[-1].inputs, op.outputs)
 
+
+linear(TRANSPOSED, lambda site, cotangent: [transposed(cotangent)])
 
 _unmasked = fused("unmasked")(lambda x: x)
 linear("unmasked", lambda site, cotangent: [cotangent])
