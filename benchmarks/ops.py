@@ -355,7 +355,7 @@ def main(words=()):
     for case in (case for family in FAMILIES for case in family()):
         if words and not any(word in case.name for word in words):
             continue
-        best = race(contestants(case), seconds=0.5)
+        best = race(contestants(case), seconds=1.0, rounds=16)
         times = {f"{name} (ms)": 1e3 * best[name] if name in best else None for name in ("ours", "JAX", "PyTorch")}
         shape = "x".join(map(str, case.shapes[0]))
         rows.append({"operation": case.name, "input": shape, **times, "JAX / ours": best["JAX"] / best["ours"]})

@@ -153,22 +153,23 @@ def _over_heads(work: _Visit, shape: Shape, group: int, arrays: Any, sums_like: 
     lone_axes = [axis for axis, n in enumerate((batch, group)) if n == 1]
 
     def by_group(a: Array) -> Array | None:
-        return a.reshape(len(a), -1, group, *a.shape[2:]).swapaxes(0, 1) if a.shape[1] == heads > group else None
+        if not a.shape[1] == heads > group:
+            return None
+        groups = a.reshape(len(a), -1, group, *a.shape[2:]).swapaxes(0, 1)
+        return lax.squeeze(groups, [1 + axis for axis in lone_axes])
 
     def step(parts: Any) -> tuple[Any, Any]:
-        own = lambda whole, part: lax.squeeze(whole if part is None else part, lone_axes)
+        own = lambda whole, part: lax.squeeze(whole, lone_axes) if part is None else part
         local_arrays, local_sums = jax.tree.map(own, (arrays, sums_like), parts)
-        return jax.tree.map(
-            lambda a: lax.expand_dims(a, lone_axes), work(local_arrays, jax.tree.map(jnp.zeros_like, local_sums))
-        )
+        return work(local_arrays, jax.tree.map(jnp.zeros_like, local_sums))
 
     def joined(groups: Array) -> Array:
         return groups.swapaxes(0, 1).reshape(groups.shape[1], heads, *groups.shape[-2:])
 
     parts = jax.tree.map(by_group, (arrays, sums_like))
     if group == heads:
-        return step(parts)
-    rows, sums = lax.map(step, parts)
+        return jax.tree.map(lambda a: lax.expand_dims(a, lone_axes), step(parts))
+    rows, sums = jax.tree.map(lambda a: lax.expand_dims(a, [1 + axis for axis in lone_axes]), lax.map(step, parts))
     total = lambda like, groups: joined(groups) if like.shape[1] == heads else groups.sum(0)
     return jax.tree.map(joined, rows), jax.tree.map(total, sums_like, sums)
 

@@ -1,8 +1,4 @@
-"""Keeping a large sum from taking in more than it can run quickly.
-
-On a CPU such a sum is a library call, which takes in the arithmetic before it, and even a product. It then writes out
-every constant of that arithmetic at full size.
-"""
+"""Stopping XLA's CPU back end from fusing where that makes a gradient slower."""
 
 import dataclasses
 
@@ -10,9 +6,10 @@ from ...engine.derivatives import Adjoint
 from ...engine.registry import cpu_pass
 from ...kernels.fusion import fence
 from ...program.costs import is_elementwise
-from ...program.ir import Atom, Op, Program, nbytes, splice
+from ...program.ir import Atom, Op, Program, nbytes, rename, splice
 from ...program.patterns import Graph
 from ...program.stage import stage
+from ..control.loops.hints import in_order
 
 _LARGE = 2**19  # bytes
 _MOST_OPS = 32
@@ -20,6 +17,7 @@ _MOST_OPS = 32
 
 @cpu_pass
 def fence_sums(adjoint: Adjoint) -> Adjoint:
+    """A large sum takes in the arithmetic before it, even a product, and writes out each constant at full size."""
     forward, reverse = _fenced(adjoint.forward), _fenced(adjoint.reverse)
     is_same = forward is adjoint.forward and reverse is adjoint.reverse
     return adjoint if is_same else dataclasses.replace(adjoint, forward=forward, reverse=reverse)
@@ -53,3 +51,29 @@ def _takes_in_too_much(terms: Atom, graph: Graph) -> bool:
             constants += sum(not operand.aval.shape for operand in op.inputs)
             pending.extend(op.inputs)
     return constants > 1
+
+
+@cpu_pass
+def store_residual_stream(adjoint: Adjoint) -> Adjoint:
+    """Have a sum of cotangents stored once, if a product needs it in memory anyway and a later sum adds to it.
+
+    XLA would store it for the product in the shape of a matrix, and compute it again inside the later sum. So each
+    layer would repeat all the layers after it, and keep their values alive.
+    """
+    reverse, graph = adjoint.reverse, Graph(adjoint.reverse, ())
+
+    def feeds_product(user: Op) -> bool:
+        return user.name == "dot_general" or (
+            user.name == "reshape" and any(map(feeds_product, graph.users(*user.outputs)))
+        )
+
+    ops: list[Op] = []
+    names: dict[Atom, Atom] = {}
+    for op in reverse.ops:
+        ops.extend(rename([op], names))
+        if op.name == "add" and nbytes((total := op.outputs[0]).aval) >= _LARGE and total.aval.ndim > 2:
+            users = graph.users(total)
+            if any(map(feeds_product, users)) and any(user.name == "add" for user in users):
+                (names[total],) = splice(ops, stage(in_order, total.aval)[0], [total], op.source)
+    stored = Program(reverse.inputs, ops, reverse.outputs)
+    return dataclasses.replace(adjoint, reverse=stored) if names else adjoint

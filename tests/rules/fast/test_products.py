@@ -42,3 +42,14 @@ def test_a_sum_of_much_arithmetic_is_fenced(terms, is_fenced):
     loss = lambda x: jnp.sin(terms(2 * x).sum(0) / 512).sum()
     assert ("reduce_precision" in str(mj.explain(loss, x).forward)) == is_fenced
     assert_close(jax.jit(mj.grad(loss))(x), jax.grad(loss)(x))
+
+
+def test_the_cotangent_of_a_residual_stream_is_stored_once():
+    def loss(w, x):
+        for _ in range(3):
+            x = x + jnp.sin(x @ w) @ w
+        return jnp.square(x).sum()
+
+    w, x = normal(32, 32) / 8, normal(4, 1024, 32)
+    assert "mooncake_in_order" in str(mj.explain(loss, w, x, argnums=(0, 1)).reverse)
+    assert_close(*(jax.jit(ad.grad(loss, (0, 1)))(w, x) for ad in (mj, jax)))
