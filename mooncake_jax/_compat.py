@@ -346,6 +346,8 @@ match_varying_axes = core.auto_insert_reshard
 
 # How much longer XLA's CPU convolution takes than its matrix product with as many multiplications.
 CPU_CONVOLUTION_SLOWDOWN = 1.5 if jax.__version_info__ < (0, 11) else 1.0
+# Whether a large sum on a CPU takes in an op whose result has several readers.
+CPU_SUMS_TAKE_IN_SHARED_OPS = jax.__version_info__ >= (0, 11)
 
 
 # ---- what a primitive of our own needs

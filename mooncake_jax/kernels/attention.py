@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from . import tiles
-from .exponentials import decay, logistic_slope
+from .exponentials import shared_decay, tanh_slope
 from .tiles import Skipped, Tile, Window, over_tiles
 
 # A key whose bias or mask puts it this far below another has a weight of exactly zero.
@@ -68,8 +68,10 @@ class Saved(NamedTuple):
     skipped: Skipped
 
 
-def is_worth_tiling(scores: int, queries: int, keys: int, depth: int) -> bool:
-    return scores >= LEAST_SCORES and queries >= LEAST_QUERIES and keys >= LEAST_KEYS and depth <= min(keys, MOST_DEPTH)
+def is_worth_tiling(scores: int, queries: int, keys: int, depth: int, *, is_masked: bool) -> bool:
+    """A mask or a bias costs the plain rules more passes over the scores, so tiles then pay sooner."""
+    is_large = scores >= LEAST_SCORES * (1 if is_masked else 8)
+    return is_large and queries >= LEAST_QUERIES and keys >= LEAST_KEYS and depth <= min(keys, MOST_DEPTH)
 
 
 def all_weights(products: Array, inputs: Inputs, scoring: Scoring) -> Array:
@@ -104,12 +106,12 @@ def attention_pullback(
         query, key, dmixed = tile.rows(inputs.query) * scoring.scale, tile.keys(inputs.key), tile.rows(dmixed)
         products = query @ key.mT
         scores, mask = _scores(tile, products, inputs, scoring)
-        weights = decay(scores - tile.rows(peak))
+        weights = shared_decay(scores - tile.rows(peak))
         if live is not None:
             weights = jnp.where(tile.rows(live), weights, 0)
         dweights = _dropped(tile, dmixed @ tile.keys(inputs.value).mT, inputs)
         dscores = weights * (dweights - tile.rows(mean_slope))
-        dproducts = dscores if scoring.cap is None else dscores * (4 * scoring.cap * logistic_slope(2 * products))
+        dproducts = dscores if scoring.cap is None else dscores * (scoring.cap * tanh_slope(products))
         if mask is not None:
             dscores, dproducts = jnp.where(mask, dscores, 0), jnp.where(mask, dproducts, 0)
         # These two come out transposed, so that XLA transposes the small operand and not the tile.
@@ -182,7 +184,7 @@ def _exponentials(scores: Array, scoring: Scoring) -> tuple[Array, Array, Array]
     peak = lax.stop_gradient(scores).max(-1, keepdims=True)
     if scoring.zero_if_all_masked:
         peak = jnp.where(peak == -np.inf, 0, peak)
-    weights = decay(scores - peak)
+    weights = shared_decay(scores - peak)
     total = weights.sum(-1, keepdims=True)
     return weights, peak, jnp.where(total == 0, 1, total) if scoring.zero_if_all_masked else total
 

@@ -1,4 +1,4 @@
-"""Functions made from the exponential of a number that is at most zero, which are quick in float32 on a CPU.
+"""The exponential of a number that is at most zero, and its relatives, in forms that are quick in float32 on a CPU.
 
 XLA's own handle every argument alike, and take two to ten times as long as a pass over memory. These take one or
 two. On other platforms, in other precisions and on small arrays they are XLA's.
@@ -28,8 +28,17 @@ def decay(x: Array) -> Array:
     return _apply("decay", x)
 
 
+def shared_decay(x: Array) -> Array:
+    """``decay``, for a result that several loops read. Older XLA would compute that again in each."""
+    return _apply("shared_decay", x)
+
+
 def logistic(x: Array) -> Array:
     return _apply("logistic", x)
+
+
+def tanh(x: Array) -> Array:
+    return _apply("tanh", x)
 
 
 def erfc(x: Array) -> Array:
@@ -40,6 +49,10 @@ def logistic_slope(x: Array) -> Array:
     """From the argument, because the result has no digits left to subtract once it is near 1."""
     small = decay(jnp.where(x.real < 0, x, -x) if jnp.iscomplexobj(x) else -abs(x))
     return small / lax.square(1 + small)
+
+
+def tanh_slope(x: Array) -> Array:
+    return 4 * logistic_slope(2 * x)
 
 
 def erfc_slope(x: Array) -> Array:
@@ -56,7 +69,12 @@ _EXP_SERIES = (1, 1, 0.499992307, 0.166671151, 0.0418902729, 0.00831250819)  # f
 _EXPONENT_BIAS, _FRACTION_BITS = 127, 23
 # Adding this rounds a small number to a whole one, and leaves that, as a biased exponent, in the lowest bits.
 _ROUNDER = np.float32(1.5 * 2**_FRACTION_BITS + _EXPONENT_BIAS)
-_UNDERFLOW = -88.0  # where that exponent is 0
+_UNDERFLOW = {1: -88.0, -1: -88.7}  # where that is the exponent of zero, or its negative that of infinity
+
+# Of `tanh(x) / x` in `x**2`, to 1.6e-8, up to where `tanh` rounds to 1.
+_TANH_ABOVE = (1, 0.134032165, 0.00352194033, 2.10437901e-05, 1.39621268e-08)
+_TANH_BELOW = (1, 0.46736541, 0.0259772315, 0.000332875966, 8.02391178e-07)
+_TANH_FLAT = 8.7
 
 # Of `erfc(x) * exp(x**2) / t` in `t = 1 / (1 + 0.4 * x)`, for every positive `x` short of underflow, to 5.8e-8.
 _ERFC_SERIES = (
@@ -72,18 +90,37 @@ def _polynomial(coefficients: Sequence[float], x: Array) -> Array:
     return value
 
 
-def _decay(x: Array) -> Array:
-    """``2**n * exp(r)``, for the whole ``n`` that makes ``r`` least. A NaN passes through ``r``."""
-    x = jnp.where(x < _UNDERFLOW, _UNDERFLOW, x)
-    bits = lax.bitcast_convert_type(x * math.log2(math.e) + _ROUNDER, np.int32)
+def _exp_parts(x: Array, sign: int) -> tuple[Array, Array]:
+    """``exp(r)`` and ``2**(sign * n)``, where ``x = r + n * log(2)`` and ``r`` is least. A NaN passes through ``r``."""
+    x = jnp.where(x < _UNDERFLOW[sign], _UNDERFLOW[sign], x)
+    bits = lax.bitcast_convert_type(x * (sign * math.log2(math.e)) + _ROUNDER, np.int32)
     # In integers, because XLA would cancel the rounder against itself.
-    r = x - (bits - _ROUNDER.view(np.int32)).astype(x.dtype) * math.log(2)
-    return _polynomial(_EXP_SERIES, r) * lax.bitcast_convert_type(bits << _FRACTION_BITS, x.dtype)
+    r = x - (bits - _ROUNDER.view(np.int32)).astype(x.dtype) * (sign * math.log(2))
+    return _polynomial(_EXP_SERIES, r), lax.bitcast_convert_type(bits << _FRACTION_BITS, x.dtype)
+
+
+def _decay(x: Array) -> Array:
+    return lax.mul(*_exp_parts(x, 1))
+
+
+def _shared_decay(x: Array) -> Array:
+    if _compat.CPU_SUMS_TAKE_IN_SHARED_OPS:  # then both sides of a division would be kept
+        return fence(_decay(x))
+    series, inverse_power = _exp_parts(x, -1)
+    return fence(series) / inverse_power  # XLA does not repeat a division, so that comes last
 
 
 def _logistic(x: Array) -> Array:
     small = _decay(-abs(x))
     return jnp.where(x < 0, small, 1) / (1 + small)
+
+
+def _tanh(x: Array) -> Array:
+    """Selections are single instructions, where a minimum or a maximum takes several to keep NaN."""
+    square = jnp.where(x * x > _TANH_FLAT**2, _TANH_FLAT**2, x * x)
+    y = x * _polynomial(_TANH_ABOVE, square) / _polynomial(_TANH_BELOW, square)
+    y = jnp.where(y > 1, 1, y)
+    return jnp.where(y < -1, -1, y)
 
 
 def _erfc(x: Array) -> Array:
@@ -99,11 +136,14 @@ class _Function(NamedTuple):
     stock: Callable[[Array], Array]
     for_cpu: Callable[[Array], Array]
     slope: Callable[[Array, Array], Array]  # from the result and the argument
+    is_fenced: bool = False
 
 
 _FUNCTIONS = {
     "decay": _Function(lax.exp, _decay, lambda y, x: y),
+    "shared_decay": _Function(lax.exp, _shared_decay, lambda y, x: y, is_fenced=True),
     "logistic": _Function(lax.logistic, _logistic, lambda y, x: logistic_slope(x)),
+    "tanh": _Function(lax.tanh, _tanh, lambda y, x: tanh_slope(x)),
     "erfc": _Function(lax.erfc, _erfc, lambda y, x: erfc_slope(x)),
 }
 
@@ -119,8 +159,9 @@ def _stock(x: Array, *, function: str) -> Array:
 def _for_cpu(x: Array, *, function: str) -> Array:
     if not isinstance(x.size, int) or x.size < _LEAST_SIZE:
         return _stock(x, function=function)
-    # Without the fence, a sum that follows would take in the polynomial, and put each of its constants in memory.
-    return fence(_FUNCTIONS[function].for_cpu(x))
+    y = _FUNCTIONS[function].for_cpu(x)
+    # Without a fence, a sum that follows would take in the polynomial, and put each of its constants in memory.
+    return y if _FUNCTIONS[function].is_fenced else fence(y)
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Array], *, function: str) -> tuple[Array, Array]:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from ..kernels.exponentials import decay, erfc, logistic, logistic_slope
+from ..kernels.exponentials import decay, erfc, logistic, logistic_slope, tanh
 from . import _checks
 from ._define import activation, unless
 
@@ -76,10 +76,10 @@ def sigmoid(x: Array) -> Array:
     return logistic(x)
 
 
-@activation(lambda t, x: t * (decay(-2 * jnp.abs(x)) * jnp.square(1 + jnp.abs(jnp.tanh(x)))))
+@activation(lambda t, x: t * (decay(-2 * jnp.abs(x)) * jnp.square(1 + jnp.abs(tanh(x)))))
 def tanh_fast(x: Array) -> Array:
-    """``tanh(x)``. XLA's own is already the quick rational approximation that NNlib's name stands for."""
-    return jnp.tanh(x)
+    """``tanh(x)``: in float32 on a CPU, by a rational approximation that is within a few roundings."""
+    return tanh(x)
 
 
 sigmoid_fast = sigmoid
@@ -103,19 +103,19 @@ def softsign(x: Array) -> Array:
     return jnp.where(jnp.isinf(x), jnp.sign(x), x / (1 + jnp.abs(x)))
 
 
-@activation(lambda t, x: t * jnp.tanh(x))
+@activation(lambda t, x: t * tanh(x))
 def logcosh(x: Array) -> Array:
     """``log(cosh(x))``."""
     # It is both -log(1 - y**2) / 2, which cancels far from 0, and |x| - log(1 + |y|), which cancels near it.
-    y, near = jnp.abs(jnp.tanh(x)), jnp.abs(x) < 1
+    y, near = jnp.abs(tanh(x)), jnp.abs(x) < 1
     log = jnp.log1p(jnp.where(near, -y * y, y))
     return jnp.where(near, -0.5 * log, jnp.abs(x) - log)
 
 
-@activation(lambda t, x: t * (jnp.tanh(x) + jnp.clip(x, -20, 20) * (1 - jnp.square(jnp.tanh(x)))))
+@activation(lambda t, x: t * (tanh(x) + jnp.clip(x, -20, 20) * (1 - jnp.square(tanh(x)))))
 def lisht(x: Array) -> Array:
     """``x * tanh(x)``."""
-    return x * jnp.tanh(x)
+    return x * tanh(x)
 
 
 # The Taylor series of (x - tanh(x)) / x**3, in powers of x**2. For |x| < 0.2 it takes a term per byte of float.
@@ -125,13 +125,13 @@ _TANHSHRINK_SERIES = (
 )
 
 
-@activation(lambda t, x: t * jnp.square(jnp.tanh(x)))
+@activation(lambda t, x: t * jnp.square(tanh(x)))
 def tanhshrink(x: Array) -> Array:
     """``x - tanh(x)``."""
     series = jnp.zeros_like(x)
     for coefficient in reversed(_TANHSHRINK_SERIES[: x.dtype.itemsize]):
         series = series * (x * x) + coefficient
-    return jnp.where(jnp.abs(x) < 0.2, x * x * x * series, x - jnp.tanh(x))
+    return jnp.where(jnp.abs(x) < 0.2, x * x * x * series, x - tanh(x))
 
 
 # Straight pieces

@@ -199,9 +199,9 @@ def _attend(arrays: _Arrays, values: Array, *, scale: float, is_causal: bool) ->
 
     *_, queries, depth = arrays.query.shape
     keys = values.shape[2]
-    if not kernels.is_worth_tiling(
-        math.prod(arrays.query.shape[:3]) * keys, queries, keys, max(depth, values.shape[3])
-    ):
+    scores = math.prod(arrays.query.shape[:3]) * keys
+    is_masked = is_causal or arrays.mask is not None or arrays.bias is not None
+    if not kernels.is_worth_tiling(scores, queries, keys, max(depth, values.shape[3]), is_masked=is_masked):
         return whole()
     return lax.platform_dependent(cpu=in_tiles, default=whole)
 

@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 from ..api.primitive import built_in_primitive
 from ..api.rules import frule
 from ..engine.registry import BUILT_IN
+from ..kernels.exponentials import decay
 from . import _checks
 
 __all__ = ["ctc_loss"]
@@ -114,7 +115,7 @@ def _sweep(lattice: _Lattice, forwards: bool) -> tuple[Array, Array]:
     def arrive(previous: Array) -> Array:
         stay, move, skip = (previous[:, start : start + count] for start in ((2, 1, 0) if forwards else (2, 3, 4)))
         top = lax.stop_gradient(jnp.maximum(jnp.maximum(stay, move), skip + skips))
-        return top + jnp.log(jnp.exp(stay - top) + jnp.exp(move - top) + jnp.exp(skip + skips - top))
+        return top + jnp.log(decay(stay - top) + decay(move - top) + decay(skip + skips - top))
 
     def step(previous: Array, frame: tuple[Array, Array]) -> tuple[Array, Array]:
         (emission, running), arriving = frame, arrive(previous)

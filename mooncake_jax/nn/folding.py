@@ -1,19 +1,24 @@
 """``unfold`` and ``fold``: between an image and the matrix of its windows (im2col and col2im)."""
 
 import math
+from collections.abc import Mapping
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..kernels.conv.formulation import pad_axes, total
-from ..kernels.conv.geometry import dilated
+from ..kernels.conv.formulation import pad_axes, total, window_rows
+from ..kernels.conv.geometry import Axis, dilated
 from . import _checks
 from ._checks import Axes, Widths
+from ._define import transposes
 from .convolution import window_axes
 
 __all__ = ["fold", "unfold"]
+
+_MOST_TERMS = 27
 
 
 def unfold(x: ArrayLike, window: Axes, *, stride: Axes = 1, padding: Widths | str = 0, dilation: Axes = 1) -> Array:
@@ -26,11 +31,7 @@ def unfold(x: ArrayLike, window: Axes, *, stride: Axes = 1, padding: Widths | st
     where = _checks.describe("unfold", x=x)
     _checks.spatial_rank(where, "x", x)
     axes = window_axes(where, x.shape[1:-1], window, stride, padding, dilation)
-    x = pad_axes(x, [(axis.low, axis.high) for axis in axes])
-    for index, axis in enumerate(axes, 1):
-        starts, span = range(0, axis.extent, axis.dilation), dilated(axis.length, axis.stride)
-        x = jnp.stack([lax.slice_in_dim(x, start, start + span, axis.stride, index) for start in starts], -2)
-    return x.reshape(x.shape[0], math.prod(x.shape[1 : len(axes) + 1]), math.prod(x.shape[len(axes) + 1 :]))
+    return _unfold(x, axes=tuple(axes))
 
 
 def fold(
@@ -54,14 +55,38 @@ def fold(
     lengths, windows = [axis.length for axis in axes], [axis.window for axis in axes]
     if columns.ndim != 3 or columns.shape[1] != math.prod(lengths) or columns.shape[2] % math.prod(windows):
         raise ValueError(f"{where}: columns must be (batch, {math.prod(lengths)}, {math.prod(windows)} * channels).")
+    return _fold(columns, axes=tuple(axes))
+
+
+def windows_as_rows(x: Array, *, axes: tuple[Axis, ...]) -> Array:
+    x = pad_axes(x, [(axis.low, axis.high) for axis in axes])
+    if isinstance(x.size, int) and x.size and axes[-1].dilation == 1 and jax.typeof(x).sharding.mesh.empty:
+        return window_rows(axes, x)
+    for index, axis in enumerate(axes, 1):
+        starts, span = range(0, axis.extent, axis.dilation), dilated(axis.length, axis.stride)
+        x = jnp.stack([lax.slice_in_dim(x, start, start + span, axis.stride, index) for start in starts], -2)
+    return x.reshape(x.shape[0], math.prod(x.shape[1 : len(axes) + 1]), math.prod(x.shape[len(axes) + 1 :]))
+
+
+def rows_as_windows(columns: Array, *, axes: tuple[Axis, ...]) -> Array:
+    lengths, windows = [axis.length for axis in axes], [axis.window for axis in axes]
     x = _checks.widened(columns).reshape(columns.shape[0], *lengths, *windows, columns.shape[2] // math.prod(windows))
-    for index, axis in reversed(list(enumerate(axes, 1))):
-        room = axis.size - dilated(axis.length, axis.stride)
-        starts = range(-axis.low, axis.extent - axis.low, axis.dilation)
-        each = zip(jnp.unstack(x, axis=-2), starts)
-        x = total(_place(tap, index, (start, room - start, axis.stride - 1)) for tap, start in each)
+    # An axis at a time takes fewer terms, but keeps the partial sums in memory.
+    indices = range(len(axes))
+    for group in [indices] if math.prod(windows) <= _MOST_TERMS else [[index] for index in reversed(indices)]:
+        taps = np.ndindex(*(windows[index] for index in group))
+        x = total(_placed(x, {index: (axes[index], at) for index, at in zip(group, tap)}) for tap in taps)
     return x.astype(columns.dtype)
 
 
-def _place(array: Array, axis: int, padding: tuple[int, int, int]) -> Array:
-    return lax.pad(array, np.zeros((), array.dtype), [padding if i == axis else (0, 0, 0) for i in range(array.ndim)])
+def _placed(x: Array, taps: Mapping[int, tuple[Axis, int]]) -> Array:
+    """One tap along each of the last few window axes of ``x``, spread over the image along the same spatial axes."""
+    part = x[..., *(tap for _, tap in taps.values()), :]
+    padding = [(0, 0, 0)] * part.ndim
+    for index, (axis, tap) in taps.items():
+        start = tap * axis.dilation - axis.low
+        padding[index + 1] = (start, axis.size - dilated(axis.length, axis.stride) - start, axis.stride - 1)
+    return lax.pad(part, np.zeros((), part.dtype), padding)
+
+
+_unfold, _fold = transposes(windows_as_rows, rows_as_windows, batch_args=[0])

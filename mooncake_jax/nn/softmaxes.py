@@ -14,7 +14,8 @@ from jax.typing import ArrayLike
 from ..api.primitive import built_in_primitive
 from ..api.rules import frule
 from ..engine.registry import BUILT_IN
-from ..kernels.exponentials import decay
+from ..kernels.exponentials import decay, shared_decay
+from ..kernels.fusion import fence
 from . import _checks
 from ._checks import Axes
 
@@ -55,14 +56,15 @@ def _shifted(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
 
 @built_in_primitive()
 def _softmax(x: Array, *, axes: tuple[int, ...]) -> Array:
-    terms = decay(_shifted(x, axes)[0])
+    terms = shared_decay(_shifted(x, axes)[0])
     return terms / terms.sum(axes, keepdims=True)
 
 
 @frule(_softmax, rules=BUILT_IN)
 def softmax_slope(primals: Sequence[Array], tangents: Sequence[Array], *, axes: tuple[int, ...]) -> tuple[Array, Array]:
     y, (t,) = _softmax(*primals, axes=axes), tangents
-    return y, y * (t - (y * t).sum(axes, keepdims=True))
+    # The pullback's sum then takes in its own copy of the product, and nothing after it: see `kernels/sums.py`.
+    return y, y * t + lax.optimization_barrier(y * fence(-(y * t).sum(axes, keepdims=True)))
 
 
 @built_in_primitive()
@@ -83,7 +85,7 @@ def logsoftmax_slope(
 @built_in_primitive()
 def _logsumexp(x: Array, *, axes: tuple[int, ...]) -> Array:
     shifted, peak = _shifted(x, axes)
-    return peak + jnp.log(decay(shifted).sum(axes, keepdims=True))
+    return peak + jnp.log(shared_decay(shifted).sum(axes, keepdims=True))
 
 
 @frule(_logsumexp, rules=BUILT_IN)
@@ -91,6 +93,6 @@ def logsumexp_slope(
     primals: Sequence[Array], tangents: Sequence[Array], *, axes: tuple[int, ...]
 ) -> tuple[Array, Array]:
     (x,), (t,) = primals, tangents
-    terms = decay(_shifted(x, axes)[0])  # as in the value, so that XLA computes them once
+    terms = shared_decay(_shifted(x, axes)[0])  # as in the value, so that XLA computes them once
     total = terms.sum(axes, keepdims=True)
     return _logsumexp(x, axes=axes), (terms * t).sum(axes, keepdims=True) / jnp.where(total == 0, 1, total)

@@ -29,7 +29,9 @@ def assert_accurate(got, want, condition):
 
 CASES = {
     "decay": (-abs(SIGNED), np.exp, np.exp, abs),
+    "shared_decay": (-abs(SIGNED), np.exp, np.exp, abs),
     "logistic": (SIGNED, special.expit, logistic_slope, abs),
+    "tanh": (SIGNED, np.tanh, lambda x: 4 * logistic_slope(2 * x), lambda x: 2 * abs(x)),
     "erfc": (SIGNED, special.erfc, erfc_slope, lambda x: 2 * x * x),
 }
 
@@ -46,9 +48,15 @@ def test_value_and_slope(name, engine):
 
 @pytest.mark.parametrize("name", CASES)
 def test_limits_and_nan(name):
-    x = np.tile(np.array([-np.inf, np.nan, -0.0, 0.0 if name == "decay" else np.inf], np.float32), 512)
+    x = np.tile(np.array([-np.inf, np.nan, -0.0, 0.0 if "decay" in name else np.inf], np.float32), 512)
     got, want = jax.jit(getattr(exponentials, name))(x), CASES[name][1](x)
     np.testing.assert_allclose(got, want, rtol=EPS, atol=0)
+
+
+def test_tanh_reaches_one_and_never_passes_it():
+    x = np.linspace(4, 12, 2**20, dtype=np.float32)
+    y = np.asarray(jax.jit(exponentials.tanh)(x))
+    assert y.max() == 1 and (y[x > 8.71] == 1).all()
 
 
 def test_only_a_cpu_gets_the_formulas():

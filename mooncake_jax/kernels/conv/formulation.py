@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .geometry import Geometry
+from .geometry import Axis, Geometry
 
 
 class Formulation(abc.ABC):
@@ -109,6 +109,21 @@ def gather_windows(g: Geometry, padded: Array, counts: Sequence[int], steps: Seq
     sizes = (g.batch, *(axis.extent for axis in g.axes), *padded.shape[g.rank + 1 :])
     windows = lax.gather(padded, jnp.asarray(corners), numbers, sizes, mode="promise_in_bounds")
     return windows[:, :, *(slice(None, None, axis.dilation) for axis in g.axes)]
+
+
+def window_rows(axes: Sequence[Axis], padded: Array) -> Array:
+    """From ``(batch, *spatial, channels)``, a row for each window. The last axis must have no dilation.
+
+    The taps along that axis are then one run with their channels, and XLA copies long runs several times faster.
+    """
+    batch, channels, spatial = len(padded), padded.shape[-1], tuple(range(1, len(axes) + 1))
+    scale = np.array([*[1] * (len(axes) - 1), channels])
+    corners = np.indices([axis.length for axis in axes]).reshape(len(axes), -1).T * [axis.stride for axis in axes]
+    numbers = lax.GatherDimensionNumbers((0, *(axis + 1 for axis in spatial)), (), spatial)
+    sizes = (batch, *(scale * [axis.extent for axis in axes]).tolist())
+    runs = lax.collapse(padded, len(axes))
+    windows = lax.gather(runs, (corners * scale).astype(np.int32), numbers, sizes, mode="promise_in_bounds")
+    return lax.collapse(windows[:, :, *(slice(None, None, axis.dilation) for axis in axes)], 2)
 
 
 def matmul(a: Array, b: Array, *, transpose_a: bool = False, transpose_b: bool = False) -> Array:

@@ -8,12 +8,7 @@ from jax import Array
 
 from ..fusion import apart, fence
 from . import costs
-from .formulation import (
-    Formulation,
-    gather_windows,
-    matmul,
-    move_axes,
-)
+from .formulation import Formulation, gather_windows, matmul, move_axes, window_rows
 from .geometry import Geometry
 
 
@@ -30,10 +25,11 @@ class Patches(Formulation):
         seconds = output * (costs.matmul(g.groups, g.positions, depth, g.outputs) + regroup)
         seconds += gradient * (costs.transposed_matmul(g.groups, depth, g.positions, g.outputs) + regroup)
         if copied := self.scratch(g, output, gradient):
-            seconds += (output + gradient) * costs.copy(copied, g.inputs if g.groups == 1 else 1)
+            run = g.inputs * g.windows[-1] if _has_long_runs(g) else g.inputs if g.groups == 1 else 1
+            seconds += (output + gradient) * costs.copy(copied, run)
         if g.taps > 1:  # padding, and finding each row of each window
             seconds += (output + gradient) * costs.SETUP + costs.copy(g.elements("input"))
-            seconds += 3 * costs.WINDOW_READ * g.positions * g.taps / g.windows[-1]
+            seconds += (1 if _has_long_runs(g) else 3) * costs.WINDOW_READ * g.positions * g.taps / g.windows[-1]
         return seconds
 
     def scratch(self, g: Geometry, output: bool, gradient: bool) -> int:
@@ -46,6 +42,9 @@ class Patches(Formulation):
     def read(self, g: Geometry, x: Array) -> Array:
         if g.taps == 1:
             return _rows_by_group(x[:, *(slice(None, None, axis.stride) for axis in g.axes)], g.positions)
+        if _has_long_runs(g):
+            rows = apart(lambda x: window_rows(g.axes, x.reshape(*x.shape[:-2], -1)), x)
+            return rows.reshape(1, g.positions, -1)
         strides = [axis.stride for axis in g.axes]
         windows = apart(lambda x: move_axes(gather_windows(g, x, g.lengths, strides), -2, 0), x)
         return windows.reshape(g.groups, g.positions, -1)
@@ -61,6 +60,10 @@ class Patches(Formulation):
 
     def finish(self, g: Geometry, correlation: Array) -> Array:
         return _groups_inside(correlation, g.shape("filter"))
+
+
+def _has_long_runs(g: Geometry) -> bool:
+    return g.taps > 1 and g.groups == 1 and g.axes[-1].dilation == 1
 
 
 def _rows_by_group(array: Array, rows: int) -> Array:

@@ -147,10 +147,11 @@ class _Match:
     def suits_tiles(self) -> bool:
         roles = self.roles
         depth = max(view.atom.aval.shape[view.axes.index(roles.depth)] for view in (roles.query, roles.value))
+        is_masked = bool(self.scores.masks or self.biases)
         partitions = [pair for view in self.views for pair in zip(view.atom.aval.sharding.spec, view.axes)]
         return (
             all(is_large_real(view.atom, 1) for view in (roles.query, roles.key, roles.value))
-            and kernels.is_worth_tiling(self.frame.size, *self.lengths, depth)
+            and kernels.is_worth_tiling(self.frame.size, *self.lengths, depth, is_masked=is_masked)
             and all(roles.key_axis not in view.span for view, _ in self.query_factors)
             and all(mesh_axes is None or axis == roles.batch_axis for mesh_axes, axis in partitions)
         )

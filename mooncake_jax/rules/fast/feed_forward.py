@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...engine.cotangents import Cotangent, Masked, dense, form_of, keep_live, masked, unmask
+from ...engine.cotangents import Cotangent, Masked, dense, dense_form, keep_live, masked, unmask
 from ...engine.registry import TARGET_PARAM, built_in, pattern
 from ...engine.site import Site
 from ...program.costs import is_elementwise
@@ -186,10 +186,14 @@ def feed_forward_in_chunks(site: Site) -> Callable[..., Any] | None:
         return jnp.zeros((rows // count, count, aval.shape[1]), aval.dtype)
 
     program, _ = stage(block, x_aval.update(shape=(rows // count, x_aval.shape[1])), *others)
+    seed_form = dense_form(program.out_avals[0])
+    if has_dead_rows:
+        seed_form = Masked(seed_form, form.live.update(shape=(rows // count, 1)))
+    adjoint = site.adjoint(program, site.active, [seed_form])
 
     def rule(x: Any, *weights: Any) -> Any:
         def forward(index: Any, y: Any) -> Any:
-            return put(y, block(chunk(x, index), *weights), index)
+            return put(y, adjoint.run_forward(chunk(x, index), *weights)[0][0], index)
 
         def pullback(cotangent: Cotangent) -> list[Cotangent]:
             dy, live = unmask(cotangent)
@@ -197,7 +201,6 @@ def feed_forward_in_chunks(site: Site) -> Callable[..., Any] | None:
 
             def reverse(index: Any, totals: Any) -> Any:
                 seed = masked(chunk(dy, index), None if live is None else chunk(live, index))
-                adjoint = site.adjoint(program, site.active, [form_of(seed)])
                 dx, *parts = adjoint.run_reverse(adjoint.run_forward(chunk(x, index), *weights)[1], seed)
                 sums = [None if t is None else t + dense(part, aval) for t, part, aval in zip(totals[1], parts, others)]
                 return put(totals[0], dense(dx, program.in_avals[0]), index), sums
