@@ -20,7 +20,7 @@ class Config:
         fast_rules: ``False`` leaves only the plain rules, which are the reference for the fast ones.
         strict: refuse to borrow any rule from JAX.
         loop_memory: bytes that one loop may keep for its reverse pass; beyond it, the loop recomputes.
-        chunk_size: Jacobian and Hessian columns computed at a time; ``None`` is all of them.
+        chunk_size: rows or columns of a Jacobian or Hessian computed at a time; ``None`` is all of them.
         rules: a ``RuleSet`` consulted before the global rules.
     """
 

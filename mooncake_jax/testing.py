@@ -45,8 +45,8 @@ def check_rule(
         argnums: the arguments to differentiate. By default, all that hold floating-point leaves.
         order: 1 leaves out second order, as a rule made of callbacks needs.
         vmap: ``False`` leaves out ``vmap``.
-        quick: leave out the checks that cost the most to compile: subsets, running without ``jit``, and second order
-            and ``vmap`` of the forward rule.
+        quick: leave out the checks that cost the most to compile: subsets, running without ``jit``, reverse over
+            forward, ``vmap`` of forward mode, and reverse mode of ``vmap(f)``.
         rtol: the relative tolerance of every comparison.
         seed: for the random directions.
         config: how derivatives are built; use ``Config(rules=...)`` to test a ``RuleSet``.

@@ -154,7 +154,7 @@ class Adapter:
         return whole
 
     def _masked(self, pulled: list[Any], cotangents: Sequence[Cotangent]) -> list[Cotangent]:
-        """What an elementwise op's caller discards, it discards of the arguments too."""
+        """An element discarded from an elementwise op's result is discarded from its arguments too."""
         if self.target is None or not self.target.elementwise or self.call.batchings or len(cotangents) != 1:
             return pulled
         value, live = unmask(cotangents[0])
@@ -170,7 +170,7 @@ class Adapter:
         return self.target is None or self.rule.defined_at is None
 
     def _active_closure(self) -> list[bool]:
-        """The active values that the function closes over, if any. No rule speaks for those, so its body does."""
+        """The active values that the function closes over, if any. Their derivative comes from its body."""
         flags = [active and index < self.skipped for index, active in enumerate(self.site.active)]
         if any(flags) and self.site.op.has_effects:
             raise self.check.error(

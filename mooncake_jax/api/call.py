@@ -38,7 +38,7 @@ class Call:
     in_avals: tuple[Any, ...] = ()  # of one example's operands
     out_avals: tuple[Any, ...] = ()
     statics: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
-    statics_key: Any = ()  # hashable, unlike them
+    statics_key: Any = ()  # `statics` in a hashable form
     closed_over: tuple[weakref.ref[Any], ...] = dataclasses.field(default=(), compare=False)
     batchings: tuple[Batching, ...] = ()  # the vmaps around it, innermost first
     config: Config | None = None

@@ -22,7 +22,7 @@ class PreparedCache:
     def __init__(self, title: str, function: Callable[..., Any], signature: CallSignature, config: Config) -> None:
         started = time.perf_counter()
         self._title, self._signature, self._config = title, signature, config
-        self._plain_results: dict[int, Any] = {}
+        self._plain_results: dict[int, Any] = {}  # by position, the leaves of the result that are not arrays
         specs = signature.dynamic_specs()
 
         def derivative(*dynamic: Any) -> Any:
@@ -46,7 +46,7 @@ class PreparedCache:
 
     def __call__(self, *args: Any) -> Any:
         if self._direct is not None and _compat.is_top_level():
-            # The executable checks its arguments faster than Python can. Ours are for saying what is wrong.
+            # The executable checks its arguments faster than Python can. Our checks only say what is wrong.
             try:
                 return self._direct(*args)
             except (TypeError, ValueError):

@@ -87,7 +87,7 @@ def _split_pushforward(traced: Traced) -> _Linearized | None:
 
 
 def _transposed_pullback(traced: Traced) -> _Linearized:
-    """The way round for a loop with effects, which must not run twice: the reverse pass has none."""
+    """For a loop with effects, which must not run twice: transpose the reverse pass, which has none."""
     adjoint = traced.fresh_adjoint()
     outputs, residuals = adjoint.run_forward(*traced.args)
     active = [False] * len(residuals) + [True] * len(adjoint.seeds)

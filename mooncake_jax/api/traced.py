@@ -91,7 +91,7 @@ class Traced:
         return derive_pushforward(self.program, self.active, self.wanted, self.context)
 
     def adjoint(self, whole: bool = False) -> Adjoint:
-        """As ``fresh_adjoint``, but only to be run, which outside ``jit`` allows short cuts."""
+        """As ``fresh_adjoint``, but fit only to be run: outside ``jit`` it may be reused, with its ops grouped."""
         return remembered(lambda: self.fresh_adjoint(whole), self.program, self.context, ("reverse", *self.wanted))
 
     def pushforward(self) -> Pushforward:

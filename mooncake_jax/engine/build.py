@@ -45,7 +45,7 @@ def _cached(mode: Mode, site: Site) -> Built:
     key = _signature_key(mode, site)
     if key is None:
         return _build(mode, site)
-    # What was built without asking for the platform serves them all.
+    # What was built without asking for the platform serves every platform, so its key names none.
     keys = (key, (key, site.context.platform))
     built = site.context.built.get(keys[0]) or site.context.built.get(keys[1])
     if built is not None:

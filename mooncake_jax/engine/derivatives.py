@@ -27,6 +27,8 @@ class Choice:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Step:
+    """One op of a sweep and how it was differentiated, for ``explain`` and for checkpoint policies."""
+
     op: Op
     choice: Choice
     saved_bytes: int = 0  # of what its pullback reads from the forward pass
@@ -126,7 +128,10 @@ class Adjoint:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pushforward:
-    """``program`` maps ``(*inputs, *tangents of the active ones)`` to ``(*outputs, *tangents of the active ones)``."""
+    """A forward-mode derivative. ``program`` maps ``(*inputs, *tangents)`` to ``(*outputs, *tangents)``.
+
+    Only the active inputs and outputs have tangents.
+    """
 
     program: Program
     active: Sequence[bool]  # which outputs have a tangent

@@ -72,7 +72,7 @@ GLOBAL = RuleSet()
 Patterns = dict[str, list[tuple[Pattern, bool]]]
 EARLY_PATTERNS: Patterns = {}
 PATTERNS: Patterns = {}
-CPU_PASSES: list[Callable[..., Any]] = []
+CPU_PASSES: list[Callable[..., Any]] = []  # see `cpu_pass`
 
 
 class _Generation:
@@ -135,6 +135,7 @@ def cpu_pass(function: F) -> F:
 
 
 def _tiers(op: Op, config: Config) -> Iterator[Sequence[Rule]]:
+    """The rules for ``op`` from each set that has any, in order of precedence."""
     sets = [rules for rules in (config.rules, GLOBAL, BUILT_IN) if rules is not None]
     if TARGET_PARAM in op.params:
         yield from filter(None, map(op.params[TARGET_PARAM].rules.get, sets))

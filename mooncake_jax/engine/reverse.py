@@ -34,7 +34,7 @@ def derive_adjoint(
     """Differentiate with respect to the ``active`` inputs, given the form of each output's cotangent.
 
     The inputs' cotangents are left symbolic, unless ``dense`` asks for an array for each active input.
-    ``whole`` says that the two passes will be compiled as one, which lets them be scheduled together.
+    ``whole`` says that the two passes will be compiled as one, which lets ``registry.CPU_PASSES`` rearrange them.
     """
     if context.platform not in ("cpu", None):
         return _sweep(program, active, forms, context, dense)

@@ -50,7 +50,7 @@ class Site:
 
     @property
     def platform(self) -> str:
-        """``"cpu"``, or something else. Under a trace, asking has it built for ``"cpu"`` and ``"default"``."""
+        """Under a trace, reading this makes the rule be built twice: for ``"cpu"``, and for ``"default"``."""
         self.asked_platform = True
         return self.context.platform or "cpu"
 

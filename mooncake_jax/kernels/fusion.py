@@ -1,6 +1,6 @@
 """Ways to steer how XLA's CPU back end fuses operations. None changes a value.
 
-``lax.optimization_barrier`` does not serve, as older versions of XLA remove it before they fuse.
+``lax.optimization_barrier`` cannot do these jobs, as older versions of XLA remove it before they fuse.
 """
 
 from collections.abc import Callable

@@ -1,8 +1,9 @@
 """Pooling as arithmetic on shifted slices, which XLA's CPU back end turns into vector loops.
 
-Max pooling is split into a search and a linear map. `winners` finds the place of each window's
-maximum; `pick` reads an array at those places, which gives the value and the tangent alike; and
+Max pooling is split into a search and a linear map. `extreme_pool` finds each window's *winner*, the place
+of its maximum; `pick` reads an array at those places, which gives the value and the tangent alike; and
 `spread`, the transpose of `pick`, gives the cotangent. Sum pooling is the same without a winner.
+A *tap* is one position in a window.
 """
 
 import functools

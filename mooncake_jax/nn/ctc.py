@@ -129,7 +129,7 @@ def _sweep(lattice: _Lattice, forwards: bool) -> tuple[Array, Array]:
 
 
 def _loss(lattice: _Lattice, final: Array) -> Array:
-    # A complete alignment ends in the last label or the last blank: just those could next arrive in that blank.
+    # A complete alignment ends in the last label or the last blank: the only states that lead to that blank.
     log_likelihood = jnp.take_along_axis(final, lattice.last, 1, mode="clip")[:, 0]
     return jnp.where(log_likelihood < _NEVER / 2, jnp.inf, -log_likelihood)
 

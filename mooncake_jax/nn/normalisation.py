@@ -1,7 +1,7 @@
 """Normalisation: ``activation((x - mean) / sqrt(variance + epsilon) * scale + bias)``, with the biased variance.
 
 ``scale``, ``bias`` and ``activation`` may each be ``None``. Half precisions are normalised in float32.
-The formula is spelt so that the rules for stock normalisation recognise it, which keep ``x`` and its statistics alone.
+The formula is spelt so that the fast rules for normalisation recognise it. They keep only ``x`` and its statistics.
 """
 
 import functools

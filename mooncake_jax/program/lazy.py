@@ -163,6 +163,7 @@ def revive(value: Any) -> Any:
 
 
 def is_eager(trace: Any) -> bool:
+    """Whether values under this trace can be computed now: no ``jit``, loop or the like is staging them."""
     while trace is not None:
         if isinstance(trace, _compat.JaxprTrace):
             return isinstance(trace, LazyTrace) and trace.eager

@@ -167,5 +167,5 @@ def jax_function(op: Op) -> str | None:
     body = _compat.defined_in_jax(_compat.open_jaxpr(op.params["call_jaxpr"]).debug_info)
     if not body or not _compat.defined_in_jax(op.params["jvp_jaxpr_fun"].debug_info):
         return None
-    # A user's `custom_jvp(relu)` has relu's name, and `defjvps` gives its rule a place in JAX. But it calls relu.
+    # A user's `custom_jvp(relu)` with `defjvps` seems JAX's in body and rule too. It differs in calling relu.
     return None if any(jax_function(inner) == body for inner in program_of(op.params["call_jaxpr"]).ops) else body

@@ -11,15 +11,15 @@ from .._compat import Eqn, Jaxpr
 from .ir import Atom, Const, Op, Program, Var, splice
 from .refs import without_refs
 
-CPU_FORM = "mooncake_cpu_form"
+CPU_FORM = "mooncake_cpu_form"  # a call that is lowered in another form for a CPU: see `loops/older_xla.py`
 # The primitives that only call a jaxpr, and the parameter that holds it.
 CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "call": "call_jaxpr", "eval_jaxpr": "jaxpr", CPU_FORM: "jaxpr"}
-FUSED = "mooncake_fused"
+FUSED = "mooncake_fused"  # the primitive behind `patterns.fused`
 
 # Inlining lets patterns see through calls. The limits keep nested, shared calls from unfolding exponentially.
 _SMALL_CALL = 64
 _SINGLE_USE_CALL = 2000
-# Outside jit an inlined call is replayed op by op, so only the likes of `jnp.where` and `jnp.var` are.
+# Outside jit an inlined call is replayed op by op, so only calls as small as `jnp.where` and `jnp.var` are inlined.
 _EAGER_CALL = 24
 
 _programs: weakref.WeakKeyDictionary[Jaxpr, Program] = weakref.WeakKeyDictionary()

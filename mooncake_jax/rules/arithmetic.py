@@ -24,7 +24,7 @@ elementwise(
     lambda t, y, a, b: lax.mul(cast(t, y.dtype), cast(b, y.dtype)),
     lambda t, y, a, b: lax.mul(cast(a, y.dtype), cast(t, y.dtype)),
 )
-# Squaring the divisor would underflow or overflow long before the slope does, and XLA makes `y / b` do so.
+# Squaring the divisor would underflow or overflow long before the slope does. XLA would turn `y / b` into `a / b**2`.
 elementwise("div", lambda t, y, a, b: lax.div(t, b), lambda t, y, a, b: -lax.mul(lax.div(t, b), y))
 elementwise("rem", lambda t, y, a, b: t, lambda t, y, a, b: -t * (lax.sign(a / b) * lax.floor(lax.abs(a / b))))
 elementwise("square", lambda t, y, x: t * (x + x))
@@ -42,7 +42,7 @@ def division_by_scalar(site: Site) -> Callable[..., Any] | None:
 
         def pullback(cotangent: Cotangent) -> list[Cotangent]:
             t, live = unmask(cotangent)
-            # Negated first, a constant `t` is not the forward pass's own constant, which XLA would share in memory.
+            # Negate `t` first: XLA would merge a constant `t` with an equal one in the forward pass, and store it.
             moment, any_live = unmask(unbroadcast(masked(keep_live(-t * y, live), live), divisor))
             return [masked(keep_live(t / b, live), live), masked(keep_live(moment / b, any_live), any_live)]
 

@@ -1,6 +1,6 @@
 """Products, reductions with any reducer, and cumulative ops.
 
-All but the sum are differentiated as a tree of their binary operation. Nothing is divided out of a result, so zeros
+All but ``cumsum`` are differentiated as a tree of their binary operation. Nothing is divided out of a result, so zeros
 need no special case, and the depth of the derivative is logarithmic.
 """
 

@@ -20,7 +20,7 @@ _GROUP = -1
 
 
 def _labels(site: Site) -> tuple[list[int], list[int], list[int]]:
-    """Those of the two operands and the result. Their order is that of the leading axes of the group sizes."""
+    """The labels of the two operands' and the result's axes, numbered as the group sizes order their leading axes."""
     numbers = site.params["ragged_dot_dimension_numbers"]
     (left_summed, right_summed), (left_batch, right_batch) = numbers.dot_dimension_numbers
     left_rank, right_rank = (aval.ndim for aval in site.avals[:2])

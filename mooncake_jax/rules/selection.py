@@ -89,7 +89,7 @@ def select_forward(site: Site) -> Callable[..., Any]:
     return rule
 
 
-# JAX's rule for relu would do, but is traced anew for each call. This is the same rule, built once.
+# JAX's rule for relu is right, but is traced anew for each call. This is the same rule, built once.
 _relu = fused("relu")(jax.nn.relu)
 elementwise("relu", lambda t, y, x: Masked(keep_live(t, x > 0), ~(x <= 0)))
 

@@ -20,6 +20,7 @@ Shape = Sequence[int]
 def move(
     cotangent: Cotangent, on_value: Callable[[Any], Any], on_mask: Callable[[Any], Any] | None = None
 ) -> Cotangent:
+    """Apply ``on_value`` to a cotangent, and ``on_mask`` (by default the same function) to any mask that it has."""
     value, live = unmask(cotangent)
     return masked(on_value(value), None if live is None else (on_mask or on_value)(live))
 

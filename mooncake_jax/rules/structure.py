@@ -19,7 +19,7 @@ def behind(atom: Atom, graph: Graph, *names: str) -> Atom:
 
 
 def operands(atom: Atom | None, graph: Graph, name: str) -> Sequence[Any]:
-    """Those of the op called ``name`` that computes ``atom``. Failing that, ``None``s, so that calls can be nested."""
+    """The operands of the op called ``name`` that computes ``atom``, or else ``None``s, so that calls can nest."""
     producer = graph.producer(atom, name) if atom else None
     return [None] * 3 if producer is None else producer.inputs
 

@@ -8,7 +8,7 @@ A convolution ties three arrays together. The kernels take them in one *canonica
 
 The sum of ``conv(input, filter) * output`` is linear in each of the three. Its gradient by ``output`` is the
 convolution, and its gradients by ``input`` and ``filter`` are the pullback. So every operation in this package is
-"given two of the roles, find the third".
+"given two of the roles, find the third". A *tap* is one position in the filter's window.
 """
 
 from __future__ import annotations
@@ -108,11 +108,6 @@ class Geometry:
     def positions(self) -> int:
         """The number of windows in the whole batch."""
         return self.batch * math.prod(self.lengths)
-
-    @property
-    def products(self) -> int:
-        """The number of multiplications in the textbook formula."""
-        return self.positions * self.elements("filter")
 
     @property
     def is_empty(self) -> bool:

@@ -76,7 +76,7 @@ def custom_jvp(site: Site) -> Callable[..., Any]:
     count = site.params["num_consts"]
     is_zero = [site.params["symbolic_zeros"] and not active for active in site.active[count:]]
     jaxpr, consts, out_is_zero = site.params["jvp_jaxpr_fun"].call_wrapped(*is_zero)
-    # The rule says nothing about values that the function closes over, so the body speaks for those.
+    # The rule says nothing about values that the function closes over, so their derivative comes from the body.
     in_closure = [active and index < count for index, active in enumerate(site.active)]
     body = closure_pushforward(site, program_of(site.params["call_jaxpr"]), in_closure) if any(in_closure) else None
 

@@ -1,4 +1,7 @@
-"""Branches and loops inside ``shard_map`` that each device takes in its own way. ``retyping`` prepares them."""
+"""Branches and loops inside ``shard_map`` that each device takes in its own way. ``retyping`` prepares them.
+
+Such an op is *divergent*. A value is *shared* if its type says that every device holds the same one.
+"""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,7 @@
-"""Hi-primitives: ops that are Python objects and bring their own rules, as JAX's next ``custom_vjp`` does.
+"""Hi-primitives (``jax.experimental.hijax``): ops that are Python objects and bring their own rules.
 
-Their rules are honoured like any custom rule. What they expand to is never differentiated in their place: that of
-``ldexp``, for one, works on the bits of its argument, and would give a slope of zero.
+With ``jax_custom_vjp3`` on, a ``custom_vjp`` is one. Their rules are honoured like any custom rule. What they expand to
+is never differentiated in their place: ``ldexp``, for one, expands to operations on bits, whose slope is zero.
 """
 
 import functools
@@ -66,7 +66,7 @@ def hi_primitive_jvp(site: Site) -> Callable[..., Any] | None:
     prim = site.params["_prim"]
     if _is_custom_vjp(prim):  # its `jvp` gives an op that can only be transposed
         return None
-    # The rule of a custom_jvp says nothing about values that the function closes over, so the body speaks for those.
+    # A custom_jvp's rule says nothing about values that the function closes over, so the body gives their derivative.
     count = _closure_size(prim)
     in_closure = [active and index < count for index, active in enumerate(site.active)]
     body = closure_pushforward(site, _body(site), in_closure) if any(in_closure) else None

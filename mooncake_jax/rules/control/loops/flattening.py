@@ -3,6 +3,7 @@
 To run its steps again the inner loop needs that array, so the outer loop would save all of it at every step. A
 single loop saves only the elements read. It is a small machine: the code between the starts and ends of the inner
 loops is cut into blocks, what passes between blocks is kept in registers, and a counter says which block is next.
+Such a large array is called a *table* here.
 """
 
 from __future__ import annotations
@@ -108,7 +109,7 @@ class _Machine:
                 yield from self.inner_ops(inner)
 
     def is_ragged(self, op: Op) -> bool:
-        """Whether ``op`` is, or holds, a ``while`` that takes one of the tables."""
+        """Whether ``op`` is, or holds, a ``while`` that takes one of the tables, and so must be cut into blocks."""
         loops = (other for other in (op, *self.inner_ops(op)) if other.name == "while")
         return any(_kind(atom) in self.tables for loop in loops for atom in loop.inputs)
 

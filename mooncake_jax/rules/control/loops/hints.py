@@ -1,4 +1,4 @@
-"""Three primitives that change no value: one tells XLA an order, and two let a loop see ``vmap``."""
+"""Three primitives for the loops that the rules emit: one tells XLA an order, and two let a loop see ``vmap``."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Two things that XLA's CPU back end does by itself in later versions, and has to be told in the oldest.
+"""Two things that XLA's CPU back end does by itself in later versions, and has to be told in JAX 0.10.
 
 It compiles a loop of small steps to one kernel, which is up to fifty times faster than a kernel for each op. Its limit
 for "small" is so low that a function's loop is often under it when the loops of its derivative are not. And it may
@@ -97,8 +97,9 @@ def _is_plain(aval: _compat.Aval) -> bool:
 
 
 def _as_one_kernel(program: Program, *operands: Any) -> Any:
-    # XLA aborts on a kernel with an unused argument. It leaves one by moving a constant in, and by simplifying the
-    # loop. So the arguments go through a call that it cannot see past, on each side, which an extra result keeps alive.
+    # XLA aborts on a kernel with an unused argument. It can leave one unused itself, by moving a constant in or by
+    # simplifying the loop. So the arguments go through an opaque call outside the kernel and another inside it, and an
+    # extra result keeps the inner one alive.
     def kernel(*values: Any) -> Any:
         alive, *hidden = in_order(True, *values)
         return alive, *program.run(*hidden)

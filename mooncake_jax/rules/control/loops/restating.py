@@ -1,4 +1,4 @@
-"""What the rules share that restate a loop in other terms and differentiate that."""
+"""Helpers for the rules that restate a loop in other terms, and differentiate that instead."""
 
 from collections.abc import Callable
 from typing import Any

@@ -33,6 +33,8 @@ def step_number(value: Any = 0) -> Any:
 
 
 class Step:
+    """A loop's body, differentiated once. ``taped`` is what a step saves, and ``forms`` are those of the totals."""
+
     def __init__(self, site: Site, loop: Loop) -> None:
         self.site, self.loop, self.avals = site, loop, loop.body.in_avals
         self.active = loop.activity(site)

@@ -22,8 +22,8 @@ from ...define import linear, sharding_of, total
 
 # Masking a matrix of this many bytes at every step would show.
 _LARGE_WEIGHTS = 4096
-# A product repacks its right operand. For weights of this many bytes and these numbers of rows, that is a fifth of its
-# time, and the rows fill the vectors just as well from the right.
+# A product repacks its right operand, which takes a fifth of its time for weights of this many bytes. So those go on
+# the left, if the step has one of these numbers of rows, which fill the vectors just as well from the right.
 _SLOW_TO_PACK, _WHOLE_VECTORS = 2**19, (16, 32)
 _WIDE_RANGE = ("bfloat16", "float32", "float64", "complex64", "complex128")
 
@@ -91,7 +91,7 @@ def with_weights_laid_out(body: Program, invariant: Collection[Atom]) -> Program
 
 
 def _laid_out(params: Mapping[str, Any], side: int, on_the_left: bool, *operands: Any) -> Any:
-    """The product, with the weights on the left and contracted along their rows, or on the right and their columns."""
+    """The same product, computed as ``weights @ other`` if ``on_the_left``, and otherwise as ``other @ weights``."""
     (axis,), (other_axis,) = (params["dimension_numbers"][0][index] for index in (side, 1 - side))
     weights, other = operands[side] if axis == on_the_left else operands[side].T, operands[1 - side]
     is_swapped = on_the_left == bool(side)
@@ -115,6 +115,7 @@ def _replace(ops: list[Op], op: Op, function: Callable[..., Any], inputs: Sequen
 
 linear(TRANSPOSED, lambda site, cotangent: [transposed(cotangent)])
 
+# An identity whose rule takes no masks, so a cotangent loses its mask here.
 _unmasked = fused("unmasked")(lambda x: x)
 linear("unmasked", lambda site, cotangent: [cotangent])
 

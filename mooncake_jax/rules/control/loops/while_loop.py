@@ -84,7 +84,8 @@ def _first_pass(step: Step, operands: Sequence[Any]) -> tuple[Callable[..., Any]
 def _saved_count(site: Site, count: Any) -> Callable[[], Any]:
     """Keep the number of steps for the reverse pass, each device's own if they differ.
 
-    The counters that follow from it are typed as shared, as they were in the loop. Only a loop can give such a number.
+    It is saved as varying, but the counters computed from it must be typed as shared, as they were in the loop.
+    JAX has no cast in that direction, so a second loop counts up to it.
     """
     if not (axes := divergent_axes(site.op)):
         return lambda: count
