@@ -53,6 +53,15 @@ def eager_call():
     return row("a small network, un-jitted, on a fresh closure", times, "ms")
 
 
+def eager_loop():
+    def call(engine):
+        step = lambda h, x: (jnp.tanh(h + x), None)
+        return engine.grad(lambda xs: jax.lax.scan(step, 0.0, xs)[0])(jnp.ones(16))
+
+    times = race({"`mj.grad`": lambda: call(mj), "`jax.grad`": lambda: call(jax)})
+    return row("a `scan`, un-jitted, on a fresh closure", times, "ms")
+
+
 def building(count):
     def chain(x):
         for _ in range(count // 2):
@@ -68,7 +77,7 @@ def building(count):
 
 
 def main():
-    rows = [prepared_call(), reused_buffers(), eager_call(), building(2_000), building(20_000)]
+    rows = [prepared_call(), reused_buffers(), eager_call(), eager_loop(), building(2_000), building(20_000)]
     report("overheads", "Overheads", rows)
 
 

@@ -1,4 +1,4 @@
-"""Every private JAX import, and every difference between the JAX versions that we support."""
+"""Every private JAX import, and the differences between the JAX versions in how programs are held and compiled."""
 
 import contextlib
 import inspect
@@ -411,7 +411,7 @@ def cached_weakly(cls: Any) -> Any:
 
 # ---- branches and loops
 
-# Before this version, XLA's CPU back end removes optimisation barriers before it fuses and places copies.
+# Before jax 0.12, XLA's CPU back end removes optimisation barriers before it fuses and places copies.
 BARRIERS_REACH_CPU_FUSION = jax.__version_info__ >= (0, 12)
 
 
@@ -466,7 +466,7 @@ def forget_failed_callbacks() -> None:
     dispatch.runtime_tokens.output_runtime_tokens.clear()
 
 
-# This version's XLA compiles a loop to one CPU kernel only if a step touches under 1 KiB. Later ones allow far more.
+# The XLA of jax 0.10 compiles a loop to one CPU kernel only if a step touches under 1 KiB. Later ones allow far more.
 CPU_LOOPS_NEED_HELP = jax.__version_info__ < (0, 11)
 
 

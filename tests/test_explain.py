@@ -98,3 +98,7 @@ def test_nothing_is_run():
 def test_a_mistaken_call():
     with pytest.raises(TypeError, match="names argument 2"):
         mj.explain(layer, W, X, argnums=2)
+
+
+def test_a_size_just_under_a_unit_is_printed_in_that_unit():
+    assert "beyond the arguments: 1 MB" in str(mj.explain(lambda x: jnp.exp(x).sum(), jnp.ones(249_950)))

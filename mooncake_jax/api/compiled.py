@@ -152,7 +152,7 @@ def _empty(spec: jax.ShapeDtypeStruct) -> jax.Array:
 
 def in_units(count: float) -> str:
     for unit in ("B", "kB", "MB"):
-        if count < 1000:
+        if count < 999.5:  # above that, three digits would round to 1e+03
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} GB"
