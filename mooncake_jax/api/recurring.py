@@ -13,7 +13,7 @@ from ..engine.context import Context, RecentCache
 from ..engine.derivatives import Adjoint, Pushforward
 from ..program.fingerprint import IncomparableError, Key, contents, fingerprint
 from ..program.groups import grouped
-from ..program.ir import Atom, Program, Var
+from ..program.ir import Atom, Const, Program, Var
 
 D = TypeVar("D", bound=Adjoint | Pushforward)
 
@@ -30,24 +30,27 @@ class _Entry:
     values: Sequence[bytes]
 
 
-def remembered(derive: Callable[[], D], program: Program, context: Context, request: Hashable) -> D:
-    """``derive()``, fit only to be run. ``request`` tells apart the derivatives of one program."""
+def remembered(derive: Callable[[Program], D], program: Program, context: Context, request: Hashable) -> D:
+    """``derive(program)``, fit only to be run. ``request`` tells apart the derivatives of one program."""
     # An enclosing transform would differentiate the result again, through rules that were not compared.
     if not _compat.is_top_level():
-        return derive()
+        return derive(program)
     try:
         if len(program.ops) > _MOST_OPS:
             raise IncomparableError
         structure, consts = fingerprint(program)
         key = Key(structure, request, context.key, context.platform, _compat.trace_context())
     except (IncomparableError, TypeError):  # another library's primitive may have unhashable parameters
-        return _changed(derive(), grouped)
+        return _changed(derive(program), grouped)
 
     entry = _recent.get(key)
     if entry is not None and contents([consts[index] for index in entry.inspected]) == entry.values:
         return _renamed(entry.derivative, dict(zip(entry.slots, consts)))
 
-    derived = derive()
+    # The constants of an inlined function, such as `jnp.isinf`, are the same objects in every rule that calls it.
+    # Only the program's own may be swapped for the next call's, so it gets copies.
+    copies = {const: Const(const.aval, const.value) for const in consts}
+    derived, consts = derive(program.renamed(copies)), list(copies.values())
     derivative = _changed(derived, grouped)
     if any(step.choice.ran_user_code for step in derived.steps):  # it may read globals, which change
         return derivative

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from ..engine.cotangents import dense_form, is_differentiable, zero_cotangent, z
 from ..engine.derivatives import Adjoint, Pushforward
 from ..engine.forward import derive_pushforward
 from ..engine.reverse import derive_adjoint
+from ..program.ir import Program
 from ..program.stage import stage_user_function
 from . import arguments
 from .recurring import remembered
@@ -84,18 +86,25 @@ class Traced:
 
     def fresh_adjoint(self, whole: bool = False) -> Adjoint:
         """Its seeds are the cotangents of the floating-point outputs."""
-        forms = [dense_form(aval) if flag else None for aval, flag in zip(self.program.out_avals, self.wanted)]
-        return derive_adjoint(self.program, self.active, forms, self.context, dense=True, whole=whole)
+        return self._adjoint_of(self.program, whole)
 
     def fresh_pushforward(self) -> Pushforward:
-        return derive_pushforward(self.program, self.active, self.wanted, self.context)
+        return self._pushforward_of(self.program)
 
     def adjoint(self, whole: bool = False) -> Adjoint:
         """As ``fresh_adjoint``, but fit only to be run: outside ``jit`` it may be reused, with its ops grouped."""
-        return remembered(lambda: self.fresh_adjoint(whole), self.program, self.context, ("reverse", *self.wanted))
+        derive = functools.partial(self._adjoint_of, whole=whole)
+        return remembered(derive, self.program, self.context, ("reverse", *self.wanted))
 
     def pushforward(self) -> Pushforward:
-        return remembered(self.fresh_pushforward, self.program, self.context, ("forward", *self.wanted))
+        return remembered(self._pushforward_of, self.program, self.context, ("forward", *self.wanted))
+
+    def _adjoint_of(self, program: Program, whole: bool) -> Adjoint:
+        forms = [dense_form(aval) if flag else None for aval, flag in zip(program.out_avals, self.wanted)]
+        return derive_adjoint(program, self.active, forms, self.context, dense=True, whole=whole)
+
+    def _pushforward_of(self, program: Program) -> Pushforward:
+        return derive_pushforward(program, self.active, self.wanted, self.context)
 
     def watch(self, positions: Sequence[int] | None = None) -> Watch:
         """What checks the results, in debug mode. ``positions`` are those of the primals among the arguments."""

@@ -52,6 +52,15 @@ def test_a_constant_that_decides_a_pattern_is_compared():
     assert [slope_at_zero(exponent) for exponent in (3.0, 6.0, 3.0)] == [1, 0, 1]
 
 
+def test_a_rule_keeps_a_constant_that_the_function_had_too():
+    # The rule of arcsinh calls isinf, which is `abs(x) == inf`.
+    x = np.linspace(-1, 2, 7, dtype=np.float32)
+    for is_edge in (jnp.isinf, lambda x: lax.eq(lax.abs(x), np.float32(0.5))):
+        f = lambda x: (lax.asinh(x) + is_edge(x)).sum()  # noqa: B023
+        np.testing.assert_allclose(mj.grad(f)(x), 1 / np.hypot(x, 1), rtol=1e-6)
+        np.testing.assert_allclose(mj.jvp(f, (x,), (x,))[1], (x / np.hypot(x, 1)).sum(), rtol=1e-6)
+
+
 def test_a_custom_rule_that_changes_is_seen():
     for slope in (2.0, 3.0):
         identity = jax.custom_jvp(lambda x: x)
