@@ -159,7 +159,8 @@ def _stock(x: Array, *, function: str) -> Array:
 def _for_cpu(x: Array, *, function: str) -> Array:
     if not isinstance(x.size, int) or x.size < _LEAST_SIZE:
         return _stock(x, function=function)
-    y = _FUNCTIONS[function].for_cpu(x)
+    # Under x64, a weakly typed array would become float64 on meeting a Python number.
+    y = _FUNCTIONS[function].for_cpu(_compat.convert(x, x.dtype, weak_type=False))
     # Without a fence, a sum that follows would take in the polynomial, and put each of its constants in memory.
     return y if _FUNCTIONS[function].is_fenced else fence(y)
 

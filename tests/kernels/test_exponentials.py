@@ -62,8 +62,8 @@ def test_tanh_reaches_one_and_never_passes_it():
 def test_only_a_cpu_gets_the_formulas():
     gradient = jax.jit(mj.grad(lambda x: jnp.square(jax.nn.gelu(x, approximate=False)).sum()))
     text = {p: gradient.trace(SIGNED).lower(lowering_platforms=(p,)).as_text() for p in ("cpu", "cuda")}
-    assert "shift_left" in text["cpu"] and "erfc" not in text["cpu"]
-    assert "shift_left" not in text["cuda"] and "erfc" in text["cuda"]
+    assert "shift_left" in text["cpu"] and "erfc" not in text["cpu"] and "exponential" not in text["cpu"]
+    assert "shift_left" not in text["cuda"] and "exponential" in text["cuda"]  # newer JAX spells erfc out
 
 
 def test_second_derivatives_under_vmap():
@@ -72,3 +72,13 @@ def test_second_derivatives_under_vmap():
     for outer in (mj, jax):
         got = jax.jit(jax.vmap(outer.grad(mj.grad(jax.nn.sigmoid))))(x)
         np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_weakly_typed_float32_stays_so_under_x64(name):
+    with jax.enable_x64(False):
+        x = jnp.full(2048, -0.5)
+    with jax.enable_x64(True):
+        y = jax.jit(getattr(exponentials, name))(x)
+    assert y.dtype == np.float32
+    assert_accurate(y, CASES[name][1](-0.5), 1)
