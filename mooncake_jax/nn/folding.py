@@ -65,12 +65,14 @@ def windows_as_rows(x: Array, *, axes: tuple[Axis, ...]) -> Array:
     for index, axis in enumerate(axes, 1):
         starts, span = range(0, axis.extent, axis.dilation), dilated(axis.length, axis.stride)
         x = jnp.stack([lax.slice_in_dim(x, start, start + span, axis.stride, index) for start in starts], -2)
-    return x.reshape(x.shape[0], math.prod(x.shape[1 : len(axes) + 1]), math.prod(x.shape[len(axes) + 1 :]))
+    # Explicit sharding follows a reshape only if it merges or splits in one place.
+    return lax.collapse(lax.collapse(x, len(axes) + 1), 1, len(axes) + 1)
 
 
 def rows_as_windows(columns: Array, *, axes: tuple[Axis, ...]) -> Array:
     lengths, windows = [axis.length for axis in axes], [axis.window for axis in axes]
-    x = _checks.widened(columns).reshape(columns.shape[0], *lengths, *windows, columns.shape[2] // math.prod(windows))
+    x = _checks.widened(columns).reshape(columns.shape[0], *lengths, columns.shape[2])
+    x = x.reshape(*x.shape[:-1], *windows, columns.shape[2] // math.prod(windows))
     # An axis at a time takes fewer terms, but keeps the partial sums in memory.
     indices = range(len(axes))
     for group in [indices] if math.prod(windows) <= _MOST_TERMS else [[index] for index in reversed(indices)]:

@@ -181,6 +181,17 @@ def test_explicitly_sharded_batch():
         assert_same(jax.jit(results)(jax.device_put(x, jax.P("data"))), want)
 
 
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_unfold_and_fold_an_explicitly_sharded_batch():
+    x = np.arange(64, dtype=np.float32).reshape(2, 4, 4, 2)
+    overlaps = np.outer([1, 2, 2, 1], [1, 2, 2, 1])[..., None].astype(np.float32)
+    round_trip = lambda x: nn.fold(nn.unfold(x, 2), (4, 4), 2)
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), axis_types=(jax.sharding.AxisType.Explicit,))):
+        sharded = jax.device_put(x, jax.P("data"))
+        assert_same(jax.jit(round_trip)(sharded), x * overlaps)
+        assert_same(jax.jit(mj.grad(lambda x: (x * round_trip(x)).sum()))(sharded), 2 * x * overlaps)
+
+
 IMAGE, FILTER = np.ones((1, 4, 4, 6)), np.ones((3, 3, 6, 4))
 
 
