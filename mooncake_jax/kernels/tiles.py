@@ -9,7 +9,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -78,7 +78,7 @@ def _run(a: Array, start: int | Array, size: int, axis: int) -> Array:
 
 
 # Which scores have no weight: none, those beyond the diagonal, either as it turns out at run time, or outside a window.
-Skipped = bool | Array | Window
+Skipped: TypeAlias = bool | Array | Window
 # From a tile and the arrays of its heads: results with a row per query, and terms of sums over the tiles.
 _Visit = Callable[..., tuple[Any, Any]]
 
