@@ -78,7 +78,15 @@ def zeros(aval: Aval) -> Any:
     """Zeros of exactly this type, sharding included."""
     if aval.dtype == jax.dtypes.float0:
         return np.zeros(aval.shape, jax.dtypes.float0)
-    return _compat.zeros_like_aval(aval)
+    made = _compat.zeros_like_aval(aval)
+    # Outside `jax.set_mesh`, the newer JAX leaves out the sharding.
+    if (
+        isinstance(aval, jax.core.ShapedArray)
+        and aval.sharding.mesh.explicit_axes
+        and jax.typeof(made).sharding.mesh.empty
+    ):
+        return made if _compat.is_top_level() else jax.sharding.reshard(made, aval.sharding)
+    return made
 
 
 def placeholder(aval: Aval) -> Any:

@@ -34,7 +34,7 @@ class Const:
     def __init__(self, aval: Aval, value: Any) -> None:
         self.aval = aval
         self._value = value
-        self.was_read = False  # until it is, whatever was made from the program holds for any other value too
+        self.was_read = False  # if nothing has looked at the value, a derivative holds for any other too
 
     @property
     def value(self) -> Any:
@@ -62,7 +62,7 @@ class Op:
     params: Mapping[str, Any]
     source: _compat.SourceInfo
     eqn: _compat.Eqn  # what it was read from, for the primitive, the effects and the context
-    body: Program | None = None
+    body: Program | None = None  # for a fused operation, the ops that it stands for
 
     @property
     def multiple_results(self) -> bool:

@@ -266,3 +266,10 @@ EXPLICIT = {
 def test_explicit_sharding(name):
     with jax.set_mesh(mesh(AxisType.Explicit)):
         assert_as_jax(EXPLICIT[name], jax.device_put(W, P()), jax.device_put(X, P("d")))
+
+
+def test_a_slice_of_an_explicitly_sharded_array_with_no_mesh_set():
+    explicit = jax.make_mesh((2,), ("i",), axis_types=(AxisType.Explicit,))
+    x = jax.device_put(normal(4, 8).astype(np.float32), jax.NamedSharding(explicit, P("i")))
+    gradient = jax.jit(mj.grad(lambda x: jnp.sin(x)[:, 0].sum() + x.sum()))(x)
+    np.testing.assert_allclose(gradient, 1 + np.cos(np.asarray(x)) * (np.arange(8) == 0), rtol=1e-6)

@@ -165,7 +165,7 @@ class _Match:
 
     @functools.cached_property
     def causal(self) -> bool | Window | None:
-        """Or the window, if that is narrower. ``None`` if it is plausible, but only the data can tell."""
+        """Whether the mask is causal, or its window if that is narrower. ``None`` if only the data can tell."""
         roles, views = self.roles, [*self.biases, *self.mask_operands]
         fixed = frozenset().union(*(view.span for view in views if view.atom not in self.graph.active))
         if not {roles.query_axis, roles.key_axis} <= fixed:

@@ -217,7 +217,7 @@ def normalised(op: Op, graph: Graph) -> Rewrite | None:
     return Rewrite([x, *(view.atom for view in views)], rewritten)
 
 
-# These discard elements by their sign or size, if at all, and so never a NaN.
+# Ops whose result shows any NaN in their operand. Even `max`, which discards elements, never discards a NaN.
 _KEEP_NAN = frozenset(
     [
         *("add", "sub", "mul", "div", "neg", "max", "min", "clamp", "abs", "square", "integer_pow"),

@@ -39,7 +39,7 @@ from .weights import split_joined_products, weights_of
 def hoist_from_loop(site: Site) -> Callable[..., Any] | None:
     outer = site.context.enclosing[:-1]
     if outer and outer[-1][1] is site.context.enclosing[-1][1]:
-        return None  # this is the loop that was left
+        return None  # this is what remains of a loop that has been hoisted from
     budget = site.config.loop_memory
     parts = _Parts.of(site.op, site.context, budget // 2)
     if parts is None:
