@@ -118,9 +118,10 @@ def _logistic(x: Array) -> Array:
 def _tanh(x: Array) -> Array:
     """Selections are single instructions, where a minimum or a maximum takes several to keep NaN."""
     square = jnp.where(x * x > _TANH_FLAT**2, _TANH_FLAT**2, x * x)
-    y = x * _polynomial(_TANH_ABOVE, square) / _polynomial(_TANH_BELOW, square)
-    y = jnp.where(y > 1, 1, y)
-    return jnp.where(y < -1, -1, y)
+    above, below = x * _polynomial(_TANH_ABOVE, square), _polynomial(_TANH_BELOW, square)
+    # The division comes last, as XLA would keep its result in memory for the selections.
+    above = jnp.where(above > below, below, jnp.where(above < -below, -below, above))
+    return fence(above) / fence(below)
 
 
 def _erfc(x: Array) -> Array:
@@ -143,7 +144,7 @@ _FUNCTIONS = {
     "decay": _Function(lax.exp, _decay, lambda y, x: y),
     "shared_decay": _Function(lax.exp, _shared_decay, lambda y, x: y, is_fenced=True),
     "logistic": _Function(lax.logistic, _logistic, lambda y, x: logistic_slope(x)),
-    "tanh": _Function(lax.tanh, _tanh, lambda y, x: tanh_slope(x)),
+    "tanh": _Function(lax.tanh, _tanh, lambda y, x: tanh_slope(x), is_fenced=True),
     "erfc": _Function(lax.erfc, _erfc, lambda y, x: erfc_slope(x)),
 }
 

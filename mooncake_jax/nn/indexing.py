@@ -110,7 +110,9 @@ def _sizes(where: str, dstsize: Any, count: int, before: tuple[int, ...], after:
 
 
 def _slots(indices: Sequence[Array], sizes: Sequence[int]) -> Array:
-    """One flat index for each slice. Those out of range get the first index past the end."""
+    """One flat index for each slice. It is out of range if any of that slice's own indices is."""
+    if len(indices) == 1:
+        return indices[0].ravel()
     flat, inside = indices[0] * 0, jnp.array(True)
     for index, size in zip(indices, sizes):
         flat, inside = flat * size + index, inside & (index >= 0) & (index < size)
@@ -133,7 +135,7 @@ def _reduce(op: str, rows: Array, slots: Array, start: Array | None, size: int) 
 
 
 def _sum(rows: Array, slots: Array, size: int) -> Array:
-    return _filled(rows, size, 0).at[slots].add(rows, mode="drop")
+    return _filled(rows, size, 0).at[slots].add(rows, mode="drop", wrap_negative_indices=False)
 
 
 def _filled(rows: Array, size: int, value: Any) -> Array:
@@ -148,7 +150,7 @@ def _along(vector: Array, rows: Array) -> Array:
 @built_in_primitive()
 def _scatter_extreme(rows: Array, slots: Array, start: Array | None, *, op: str, size: int) -> Array:
     base = _filled(rows, size, _identity(op, rows.dtype))
-    extreme = getattr(base.at[slots], op)(rows, mode="drop")
+    extreme = getattr(base.at[slots], op)(rows, mode="drop", wrap_negative_indices=False)
     return extreme if start is None else (jnp.maximum if op == "max" else jnp.minimum)(start, extreme)
 
 
@@ -174,7 +176,7 @@ def _share_among_ties(primals: Sequence[Any], tangents: Sequence[Any], *, op: st
 
 
 def _product(rows: Array, slots: Array, size: int) -> Array:
-    return _filled(rows, size, 1).at[slots].multiply(rows, mode="drop")
+    return _filled(rows, size, 1).at[slots].multiply(rows, mode="drop", wrap_negative_indices=False)
 
 
 @built_in_primitive()

@@ -13,7 +13,7 @@ from jax import lax
 
 from ..engine.registry import built_in
 from ..engine.site import Site
-from ..kernels.exponentials import QUICK, logistic, logistic_slope, tanh, tanh_slope, times_slope
+from ..kernels.exponentials import QUICK, logistic, logistic_slope, tanh_slope, times_slope
 from ..program.ir import Op
 from .define import Partial, broadcast_like, elementwise, piecewise_constant
 from .slopes import rescaled, zero_with_no_slope
@@ -124,7 +124,7 @@ elementwise("cospi", lambda t, y, x: t * (-math.pi * _newer_lax.sinpi(x)))
 elementwise("tanpi", lambda t, y, x: t * (math.pi * _tangent_slope(y, math.pi * x)))
 elementwise("sinh", lambda t, y, x: t * lax.cosh(x))
 elementwise("cosh", lambda t, y, x: t * lax.sinh(x))
-elementwise("tanh", lambda t, y, x: t * tanh_slope(x), quick=tanh)
+elementwise("tanh", lambda t, y, x: t * tanh_slope(x))
 
 
 # ---- their inverses
