@@ -110,9 +110,7 @@ def _sizes(where: str, dstsize: Any, count: int, before: tuple[int, ...], after:
 
 
 def _slots(indices: Sequence[Array], sizes: Sequence[int]) -> Array:
-    """One flat index for each slice. It is out of range if any of that slice's own indices is."""
-    if len(indices) == 1:
-        return indices[0].ravel()
+    """One flat index for each slice. Those out of range get the first index past the end."""
     flat, inside = indices[0] * 0, jnp.array(True)
     for index, size in zip(indices, sizes):
         flat, inside = flat * size + index, inside & (index >= 0) & (index < size)
