@@ -355,7 +355,11 @@ def main(words=()):
     for case in (case for family in FAMILIES for case in family()):
         if words and not any(word in case.name for word in words):
             continue
-        best = race(contestants(case), seconds=1.0, rounds=16)
+        calls = contestants(case)
+        best = race(calls, seconds=1.0, rounds=16)
+        if best["JAX"] / best["ours"] < 1.1:  # too close to call on a noisy machine, so both get more rounds
+            again = race({name: calls[name] for name in ("ours", "JAX")}, seconds=1.5, rounds=50)
+            best |= {name: min(best[name], seconds) for name, seconds in again.items()}
         times = {f"{name} (ms)": 1e3 * best[name] if name in best else None for name in ("ours", "JAX", "PyTorch")}
         shape = "x".join(map(str, case.shapes[0]))
         rows.append({"operation": case.name, "input": shape, **times, "JAX / ours": best["JAX"] / best["ours"]})

@@ -110,7 +110,9 @@ def _sizes(where: str, dstsize: Any, count: int, before: tuple[int, ...], after:
 
 
 def _slots(indices: Sequence[Array], sizes: Sequence[int]) -> Array:
-    """One flat index for each slice. Those out of range get the first index past the end."""
+    """One flat index for each slice. It is out of range if any of that slice's own indices is."""
+    if len(indices) == 1:
+        return indices[0].ravel()
     flat, inside = indices[0] * 0, jnp.array(True)
     for index, size in zip(indices, sizes):
         flat, inside = flat * size + index, inside & (index >= 0) & (index < size)
@@ -125,7 +127,8 @@ def _reduce(op: str, rows: Array, slots: Array, start: Array | None, size: int) 
         return base * product if op == "multiply" else base / product
     total = _sum(rows, slots, size)
     if op == "mean":
-        counts = _sum(jnp.ones(slots.shape, jnp.int32), slots, size)
+        # With indices of their own, older XLA finds the counts and then the pullback beside the sum, not after it.
+        counts = _sum(jnp.ones(slots.shape, jnp.int32), jnp.minimum(slots, size), size)
         total = total / _along(jnp.maximum(counts, 1), total).astype(total.dtype)
     if op == "subtract":
         return (0 if start is None else start) - total
