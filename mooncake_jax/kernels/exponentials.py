@@ -6,7 +6,7 @@ two. On other platforms, in other precisions and on small arrays they are XLA's.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +15,7 @@ from jax.interpreters import ad, batching, mlir
 
 from .. import _compat
 from .fusion import fence
+from .polynomials import horner
 
 QUICK = "mooncake_quick"
 ERF_PEAK = 2 / math.sqrt(math.pi)
@@ -83,20 +84,13 @@ _ERFC_SERIES = (
 )
 
 
-def _polynomial(coefficients: Sequence[float], x: Array) -> Array:
-    value: Any = coefficients[-1]
-    for coefficient in coefficients[-2::-1]:
-        value = value * x + coefficient
-    return value
-
-
 def _exp_parts(x: Array, sign: int) -> tuple[Array, Array]:
     """``exp(r)`` and ``2**(sign * n)``, where ``x = r + n * log(2)`` and ``r`` is least. A NaN passes through ``r``."""
     x = jnp.where(x < _UNDERFLOW[sign], _UNDERFLOW[sign], x)
     bits = lax.bitcast_convert_type(x * (sign * math.log2(math.e)) + _ROUNDER, np.int32)
     # In integers, because XLA would cancel the rounder against itself.
     r = x - (bits - _ROUNDER.view(np.int32)).astype(x.dtype) * (sign * math.log(2))
-    return _polynomial(_EXP_SERIES, r), lax.bitcast_convert_type(bits << _FRACTION_BITS, x.dtype)
+    return horner(r, _EXP_SERIES), lax.bitcast_convert_type(bits << _FRACTION_BITS, x.dtype)
 
 
 def _decay(x: Array) -> Array:
@@ -118,7 +112,7 @@ def _logistic(x: Array) -> Array:
 def _tanh(x: Array) -> Array:
     """Selections are single instructions, where a minimum or a maximum takes several to keep NaN."""
     square = jnp.where(x * x > _TANH_FLAT**2, _TANH_FLAT**2, x * x)
-    above, below = x * _polynomial(_TANH_ABOVE, square), _polynomial(_TANH_BELOW, square)
+    above, below = x * horner(square, _TANH_ABOVE), horner(square, _TANH_BELOW)
     # The division comes last, as XLA would keep its result in memory for the selections.
     above = jnp.where(above > below, below, jnp.where(above < -below, -below, above))
     return fence(above) / fence(below)
@@ -126,7 +120,7 @@ def _tanh(x: Array) -> Array:
 
 def _erfc(x: Array) -> Array:
     t = 1 / (1 + 0.4 * abs(x))
-    tail = _decay(-(x * x)) * (t * _polynomial(_ERFC_SERIES, t))
+    tail = _decay(-(x * x)) * (t * horner(t, _ERFC_SERIES))
     return jnp.where(x < 0, 2 - tail, tail)
 
 

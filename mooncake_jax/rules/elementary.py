@@ -14,6 +14,7 @@ from jax import lax
 from ..engine.registry import built_in
 from ..engine.site import Site
 from ..kernels.exponentials import QUICK, logistic, logistic_slope, tanh_slope, times_slope
+from ..kernels.polynomials import horner
 from ..program.ir import Op
 from .define import Partial, broadcast_like, elementwise, piecewise_constant
 from .slopes import rescaled, zero_with_no_slope
@@ -47,14 +48,6 @@ elementwise("one_minus_square", lambda t, y, x: t * (-2 * x))
 elementwise("nextafter", lambda t, y, x, towards: t, None, constant_slopes=True)
 for _name in ("fma", "fmuladd"):
     elementwise(_name, lambda t, y, a, b, c: t * b, lambda t, y, a, b, c: t * a, lambda t, y, a, b, c: t)
-
-
-def horner(x: Any, coefficients: Sequence[Any]) -> Any:
-    """The polynomial with these coefficients, constant term first. ``None`` stands for zero, in the result too."""
-    value = None
-    for coefficient in reversed(coefficients):
-        value = coefficient if value is None else value * x if coefficient is None else value * x + coefficient
-    return value
 
 
 @built_in("forward", "polynomial")

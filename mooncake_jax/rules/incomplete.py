@@ -13,8 +13,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from ..kernels.polynomials import horner
 from .define import elementwise
-from .elementary import horner
 from .slopes import by_forward_passes, in_full_precision, slope_of
 from .special import BERNOULLI
 

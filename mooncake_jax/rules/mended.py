@@ -10,11 +10,12 @@ from jax import lax
 
 from ..engine.registry import built_in, pattern
 from ..engine.site import Site
+from ..kernels.polynomials import horner
 from ..program.ir import Atom, Op
 from ..program.patterns import Graph, Rewrite, fused, jax_function
 from ..program.read import program_of
 from .define import Partial, elementwise
-from .elementary import LN2, horner
+from .elementary import LN2
 from .slopes import in_full_precision, zero_with_no_slope
 from .special import I0_SERIES, I1_OVER_X_SERIES
 from .structure import behind, on_aligned_operands, operands, replayed_on_aligned, scalar_constant

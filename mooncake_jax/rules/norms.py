@@ -12,10 +12,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..engine.registry import pattern
+from ..kernels.polynomials import horner
 from ..program.ir import Atom, Op
 from ..program.patterns import Graph, Rewrite, fused, jax_function
 from .define import elementwise
-from .elementary import horner, power_by_base, power_by_exponent
+from .elementary import power_by_base, power_by_exponent
 from .slopes import unit_vector, zero_with_no_slope
 from .structure import as_power, behind, is_same, on_aligned_operands, operands, scalar_constant
 from .vanishing import vanishing_test

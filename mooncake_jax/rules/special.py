@@ -9,8 +9,8 @@ from jax import lax
 
 from ..errors import MissingRuleError
 from ..kernels.exponentials import ERF_PEAK, erfc, erfc_slope
+from ..kernels.polynomials import horner
 from .define import elementwise
-from .elementary import horner
 from .slopes import by_forward_passes, in_full_precision, slope_of
 
 elementwise("erf", lambda t, y, x: t * -erfc_slope(x))

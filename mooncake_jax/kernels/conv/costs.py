@@ -24,9 +24,8 @@ LOOP_PRODUCT = 2.5e-11  # one multiply-add in a vectorised loop
 MATMUL_PRODUCT = 7e-12 if _WIDE_VECTORS else 1.4e-11  # one multiply-add in a matrix product
 LIBRARY_SLOWDOWN = 1.125 if _WIDE_VECTORS else 1.35  # of a stock convolution, over a matrix product of its size
 WINDOW_READ = 1e-9  # a stock convolution finding one pixel of one window
-SETUP = (
-    1e-4 if _WIDE_VECTORS else 2e-4
-)  # the least saving that is worth loops of our own, which take time to compile and to start
+# The least saving that is worth loops of our own, which take time to compile and to start.
+SETUP = 1e-4 if _WIDE_VECTORS else 2e-4
 CAUTION = 0.8  # the discount on the stock convolution, so that a near tie goes to it
 FRESH_BYTE = 1e-10  # a quarter of what the page faults cost, as the layers of a model share them
 WARM_BYTES = 12 << 20

@@ -116,7 +116,8 @@ class _Match:
         numbers = [(view.scalar(graph), divides) for view, divides in self.scores.factors]
         scale = math.prod(1 / number if divides else number for number, divides in numbers if number)
         self.query_factors = [factor for factor, (number, _) in zip(self.scores.factors, numbers) if not number]
-        self.scoring = Scoring(scale, mask, -math.inf if masks_again else fill, self.scores.cap, False, masks_again)
+        fill = -math.inf if masks_again else fill
+        self.scoring = Scoring(scale, mask, fill, self.scores.cap, zero_if_all_masked=masks_again)
 
         factors = [view for view, _ in (*self.query_factors, *weights.factors)]
         operands = [*self.biases, *self.mask_operands, *self.dropout_operands, *factors]

@@ -11,7 +11,7 @@ from ...engine.derivatives import Adjoint
 from ...engine.registry import cpu_pass, pattern
 from ...kernels.fusion import fence
 from ...kernels.transposing import transposed
-from ...program.ir import Atom, Op, Program, rename, splice
+from ...program.ir import Atom, Op, Program, splice
 from ...program.patterns import Graph, Rewrite
 from ...program.stage import stage
 from ..products import sides
@@ -49,15 +49,15 @@ def narrow_operand_first(adjoint: Adjoint) -> Adjoint:
     reverse = adjoint.reverse
     ops: list[Op] = []
     names: dict[Atom, Atom] = {}
-    for original in reverse.ops:
-        (op,) = rename([original], names)
+    for op in reverse.ops:
         if _is_lopsided(op):
             program, _ = stage(functools.partial(_narrow_first, op.params), *(atom.aval for atom in op.inputs))
             (names[op.outputs[0]],) = splice(ops, program, op.inputs, op.source)
         else:
             ops.append(op)
-    outputs = [names.get(atom, atom) for atom in reverse.outputs]
-    return dataclasses.replace(adjoint, reverse=Program(reverse.inputs, ops, outputs)) if names else adjoint
+    if not names:
+        return adjoint
+    return dataclasses.replace(adjoint, reverse=Program(reverse.inputs, ops, reverse.outputs).renamed(names))
 
 
 def _is_lopsided(op: Op) -> bool:

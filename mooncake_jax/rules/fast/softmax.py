@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from ...engine.cotangents import Cotangent, keep_live, masked, unmask
@@ -21,6 +20,7 @@ from ...program.ir import Atom, Op
 from ...program.patterns import Graph, Rewrite, fused, jax_function
 from ...program.read import program_of
 from ..define import unbroadcast
+from ..indexing.places import Indexed
 from ..structure import behind
 from .views import View, arrange, broadcast_operand, deviation, is_large_real, is_private, with_axes_kept
 
@@ -84,26 +84,14 @@ def picked_log_probabilities(op: Op, graph: Graph) -> Rewrite | None:
     def rewritten(x: Any, labels: Any, *values: Any) -> Any:
         picked, numbers = op.bind(x, labels), params["dimension_numbers"]
         # A label that is out of range gives NaN, and that has no slope by the shifts either.
-        is_filled = _out_of_range(op, labels) if fills else None
+        in_bounds = Indexed.of_gather(labels, params).in_bounds(x.shape)
         for value, shift in zip(values, shifts):
             row = broadcast_operand(value, shift, x)
             entries = lax.gather(row, labels, numbers, params["slice_sizes"], mode="clip")  # one for each row
-            picked -= jnp.where(is_filled, lax.stop_gradient(entries), entries) if fills else entries
+            picked -= entries if in_bounds is None else jnp.where(in_bounds, entries, lax.stop_gradient(entries))
         return picked
 
     return Rewrite([x, labels, *(shift.atom for shift in shifts)], rewritten)
-
-
-def _out_of_range(gather: Op, labels: Any) -> Any:
-    """Which of its results a gather fills in, with size 1 along the axes of the slices."""
-    shape, sizes, numbers = (
-        gather.inputs[0].aval.shape,
-        gather.params["slice_sizes"],
-        gather.params["dimension_numbers"],
-    )
-    last = [min(shape[axis] - sizes[axis], np.iinfo(labels.dtype).max) for axis in numbers.start_index_map]
-    beyond = labels > np.array(last, labels.dtype, ndmin=labels.ndim)
-    return lax.expand_dims((beyond | (labels < 0)).any(-1), numbers.offset_dims)
 
 
 def _has_one_per_row(shift: View, frame: View, gather: Op) -> bool:
