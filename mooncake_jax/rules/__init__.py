@@ -23,4 +23,5 @@ from . import placement
 from . import collectives
 from . import control
 from . import mended
+from . import corrections
 from . import fast

@@ -69,7 +69,7 @@ trace_context = jax_config.trace_context
 api_boundary = traceback_util.api_boundary
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
-_OUR_FOLDER = os.path.dirname(__file__) + os.sep
+_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 source_info_util.register_exclusion(_OUR_FOLDER)
 traceback_util.register_exclusion(_OUR_FOLDER)
 

@@ -1,0 +1,1 @@
+"""Smooth functions at the joints, zeros and infinities of their usual spellings."""

@@ -1,0 +1,1 @@
+"""Iterative solvers and eigenvalue searches, differentiated by what they solve."""

@@ -1,0 +1,1 @@
+"""The functions of ``jax.scipy.special`` and ``jax.scipy.stats``."""
