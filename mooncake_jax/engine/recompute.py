@@ -5,9 +5,21 @@ from collections.abc import Callable, Sequence
 import jax
 
 from .. import _compat
+from ..program.exactness import must_save
 from ..program.ir import Atom, Op, Program, Var, free_variables, rename, splice
 from ..program.stage import stage
 from .derivatives import Adjoint
+
+
+def safely_repeated(adjoint: Adjoint, plan: Callable[[set[Atom]], set[Op]]) -> set[Op]:
+    """The ops that ``plan`` would repeat, once it has been told of every value that a copy could get wrong."""
+    saved: set[Atom] = set()
+    while True:
+        repeated = plan(saved)
+        unsafe = must_save(adjoint.forward, repeated, adjoint.reverse, adjoint.seeds) if repeated else None
+        if not unsafe:
+            return repeated
+        saved |= unsafe
 
 
 def recompute(adjoint: Adjoint, may_repeat: Callable[[Op], bool], *, barrier: bool = True) -> Adjoint:

@@ -1,6 +1,7 @@
-"""Which ops cost about one pass over their elements, for deciding what to compute again rather than save."""
+"""What kind an op is: arithmetic on each element, a move of elements, or a holder of programs."""
 
-from .ir import Op
+from .. import _compat
+from .ir import Op, Program
 from .read import CALLS, callee, program_of
 
 _ELEMENTWISE = frozenset(
@@ -51,6 +52,9 @@ _ELEMENTWISE = frozenset(
     ]
 )
 _REARRANGEMENTS = frozenset({"broadcast_in_dim", "iota", "pad", "reshape", "slice", "split", "squeeze", "transpose"})
+READS = frozenset({"slice", "dynamic_slice", "gather"})
+_JOINS = {"concatenate", "stack", "unstack", "rev", "real", "imag", "complex", "conj"}
+_IDENTITIES = {"convert_element_type", "copy", "pvary", "stop_gradient", "reduce_precision", "mooncake_in_order"}
 
 
 def is_elementwise(op: Op) -> bool:
@@ -70,3 +74,14 @@ def is_elementwise(op: Op) -> bool:
 
 def is_rearrangement(op: Op) -> bool:
     return op.name in _REARRANGEMENTS
+
+
+def only_moves(op: Op) -> bool:
+    """Whether ``op`` only moves or converts elements."""
+    return is_rearrangement(op) or op.name in READS or op.name in _JOINS or op.name in _IDENTITIES
+
+
+def inner_programs(op: Op) -> list[Program]:
+    """The programs in an op's parameters."""
+    groups = (value if isinstance(value, tuple) else (value,) for value in op.params.values())
+    return [program_of(value) for group in groups for value in group if _compat.is_jaxpr(value)]

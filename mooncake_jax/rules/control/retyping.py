@@ -17,13 +17,14 @@ from jax import lax
 
 from ... import _compat
 from ...engine.registry import pattern
+from ...program.costs import inner_programs
 from ...program.ir import Atom, Const, Op, Program
 from ...program.patterns import Graph, Rewrite
 from ...program.read import CALLS, program_of
 from ...program.scans import scan
 from ...program.stage import stage
 from .divergence import Axes, divergent_axes
-from .loops.loop import LOOPS, Loop, inner_programs
+from .loops.loop import LOOPS, Loop
 
 _CHECKPOINTS = ("checkpoint", "remat2")
 _HINTS = ("mooncake_in_order", "mooncake_batch_max", "mooncake_is_batched")

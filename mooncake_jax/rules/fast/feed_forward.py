@@ -142,6 +142,8 @@ def feed_forward_block(op: Op, graph: Graph) -> Rewrite | None:
     width, products = block.x.aval.shape[-1], sum(step.kind == "product" for step in block.steps)
     inner = [var for member in block.ops for var in member.outputs]
     is_private = all(not graph.is_output(var) and {*graph.users(var)} <= {op, *block.ops} for var in inner)
+    if not width or not op.outputs[0].aval.size:
+        return None
     if not is_private or width * products > _MOST_TERMS or 2 * width > wide.aval.shape[-1]:
         return None
 

@@ -27,6 +27,11 @@ from ..define import unbroadcast
 from .views import Formula, View, broadcast_operand, deviation, is_large_real, is_private, with_axes_kept
 
 
+def _may_reassociate(atom: Atom) -> bool:
+    """Not in float16, where a product of scales, or a sum before its scale, overflows at ordinary sizes."""
+    return is_large_real(atom, sums.LEAST_SIZE) and atom.aval.dtype != jnp.float16
+
+
 @fused("sum_of_squares")
 def _sum_of_squares(x: Any, centre: Any, *, axes: tuple[int, ...], about_mean: bool) -> Any:
     return lax.reduce_sum(lax.square(x - centre), axes)
@@ -36,7 +41,7 @@ def _sum_of_squares(x: Any, centre: Any, *, axes: tuple[int, ...], about_mean: b
 def variance(op: Op, graph: Graph) -> Rewrite | None:
     """``((x - centre) ** 2).sum(axes)``, with a centre that is constant along those axes."""
     square = graph.producer(op.inputs[0], "square", "integer_pow", "mul")
-    if square is None or not is_large_real(op.inputs[0], sums.LEAST_SIZE) or not is_private(graph, op.inputs[0]):
+    if square is None or not _may_reassociate(op.inputs[0]) or not is_private(graph, op.inputs[0]):
         return None
     deviations = {deviation(graph, atom) for atom in square.inputs}
     found, axes = deviations.pop(), tuple(map(int, op.params["axes"]))
@@ -190,7 +195,7 @@ def _comes_from_root(graph: Graph, atom: Atom, depth: int = 4) -> bool:
 def normalised(op: Op, graph: Graph) -> Rewrite | None:
     """``(x - centre) * scale * gain + bias`` in any order, with any number of broadcast factors and divisors."""
     (out,) = op.outputs
-    if not is_large_real(out, sums.LEAST_SIZE):
+    if not _may_reassociate(out):
         return None
     frame, bias, last = View.of(out), None, op
     if op.name == "add":

@@ -2,26 +2,24 @@
 
 XLA's temporary memory is mapped afresh on every call once it is large, and touching a new page costs several
 passes over it. So of a layer's product, its normalised form and its activation, only the first is worth keeping.
-
-XLA may round the second computation differently, so nothing is computed again if it is compared with another value:
-it would no longer equal its own maximum.
 """
+
+import functools
 
 import jax.numpy as jnp
 
 from ...engine.derivatives import Adjoint
+from ...engine.recompute import safely_repeated
 from ...engine.registry import cpu_pass
 from ...kernels import waiting
 from ...program.costs import is_elementwise, is_rearrangement
-from ...program.ir import Atom, Op, Program, Var, dependents, nbytes, rename, splice
+from ...program.ir import Atom, Op, Program, Var, dependents, nbytes, prune, rename, splice
 from ...program.stage import stage
-from ..control.loops.loop import inner_programs
 
 _LARGE = 2**17  # bytes; smaller values are saved without a thought
 _WORTHWHILE = 2**23  # bytes saved in all, below which the memory is not mapped afresh
 _MOST_OPS = 48
 _MOST_SOURCES = 2  # large arrays read by one recomputation, which keeps a residual stream from being replayed
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 def _is_large(atom: Atom) -> bool:
@@ -37,62 +35,31 @@ def recompute_activations(adjoint: Adjoint) -> Adjoint:
     large = [var for var in adjoint.saved if _is_large(var)]
     if sum(nbytes(var.aval) for var in large) < _WORTHWHILE or any(v.aval.sharding.mesh.explicit_axes for v in large):
         return adjoint
-    recipes = _recipes(adjoint, set(large))
-    return _with_recomputation(adjoint, recipes) if recipes else adjoint
+    repeated = safely_repeated(adjoint, functools.partial(_worth_repeating, adjoint, set(large)))
+    return _with_recomputation(adjoint, {var: op for op in repeated for var in op.outputs}) if repeated else adjoint
 
 
-def _comparisons(program: Program) -> set[Op]:
-    """The ops that compare two floats of which neither is a constant, or that hold a program which does."""
-    if _comparisons not in program.memo:
-        found, variables = set(), dependents(program.ops, program.inputs)
-        for op in program.ops:
-            if op.name in _COMPARISONS:
-                first, second = op.inputs
-                is_float = jnp.issubdtype(first.aval.dtype, jnp.inexact)
-                compares = is_float and first is not second and variables.issuperset(op.inputs)
-            else:
-                compares = any(map(_comparisons, inner_programs(op) if op.body is None else [op.body]))
-            if compares:
-                found.add(op)
-        program.memo[_comparisons] = found
-    return program.memo[_comparisons]
-
-
-def _compared(adjoint: Adjoint) -> set[Atom]:
-    """The values that the reverse program must get exactly as the forward one computed them."""
-    found: set[Atom] = set()
-    comparisons, from_seeds = _comparisons(adjoint.reverse), dependents(adjoint.reverse.ops, adjoint.seeds)
-    for op in reversed(adjoint.reverse.ops):
-        if op in comparisons or not found.isdisjoint(op.outputs):
-            found.update(atom for atom in op.inputs if atom not in from_seeds)
-    for op in reversed(adjoint.forward.ops):
-        if is_rearrangement(op) and not found.isdisjoint(op.outputs):
-            found.update(op.inputs)
-    return found
-
-
-def _recipes(adjoint: Adjoint, saved: set[Var]) -> dict[Atom, Op]:
-    """The op behind each large value that cheap ops can compute from what stays saved."""
-    recipes: dict[Atom, Op] = {}
+def _worth_repeating(adjoint: Adjoint, saved: set[Var], exact: set[Atom]) -> set[Op]:
+    """The cheap ops that compute large values from what stays saved. Those in ``exact`` do stay."""
+    repeated: list[Op] = []
     costs: dict[Atom, tuple[frozenset[Atom], frozenset[Op]]] = {
         var: (frozenset([var]), frozenset()) for var in adjoint.forward.inputs
     }
-    inputs, compared, comparisons = set(adjoint.forward.inputs), _compared(adjoint), _comparisons(adjoint.forward)
+    inputs = set(adjoint.forward.inputs)
     for op in adjoint.forward.ops:
         operands = [atom for atom in op.inputs if _is_large(atom)]
         # Transposed weights are slow to make, and are seldom much of what is saved.
         is_cheap = _is_cheap(op) and not (op.name == "transpose" and op.inputs[0] in inputs)
-        may_round = op not in comparisons and compared.isdisjoint(op.outputs)
-        is_candidate = is_cheap and (may_round or is_rearrangement(op))
+        is_candidate = is_cheap and exact.isdisjoint(op.outputs)
         if any(map(_is_large, op.outputs)) and all(atom in costs for atom in operands) and is_candidate:
             sources = frozenset().union(*(costs[atom][0] for atom in operands))
             ops = frozenset([op]).union(*(costs[atom][1] for atom in operands))
             if len(sources) <= _MOST_SOURCES and len(ops) <= _MOST_OPS:
-                recipes.update(dict.fromkeys(op.outputs, op))
+                repeated.append(op)
                 costs.update(dict.fromkeys(op.outputs, (sources, ops)))
                 continue
         costs.update((var, (frozenset([var]), frozenset())) for var in op.outputs if var in saved)
-    return recipes if not saved.isdisjoint(recipes) else {}
+    return set(prune(repeated, saved, keep_effects=False))
 
 
 def _with_recomputation(adjoint: Adjoint, recipes: dict[Atom, Op]) -> Adjoint:

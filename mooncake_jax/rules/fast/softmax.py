@@ -16,9 +16,11 @@ from ...engine.registry import built_in, pattern
 from ...engine.site import Site
 from ...kernels import softmax as kernels
 from ...kernels import sums
+from ...program.exactness import Fusion
 from ...program.ir import Atom, Op
 from ...program.patterns import Graph, Rewrite, fused, jax_function
 from ...program.read import program_of
+from ..control.loops.hints import in_order
 from ..define import unbroadcast
 from ..indexing.places import Indexed
 from ..structure import behind
@@ -28,7 +30,7 @@ JAX_SOFTMAX = ("nn/functions.py:_softmax", "ops/special.py:_softmax")
 
 
 @fused("sum_of_exponentials")
-def _sum_of_exponentials(x: Any, peak: Any, *, axes: tuple[int, ...]) -> Any:
+def _sum_of_exponentials(x: Any, peak: Any, *, axes: tuple[int, ...], is_argument: bool) -> Any:
     return lax.reduce_sum(lax.exp(x - peak), axes)
 
 
@@ -43,9 +45,17 @@ def partition_function(op: Op, graph: Graph) -> Rewrite | None:
     if found is None or not found[1].span.isdisjoint(axes) or exp.params.get("accuracy") is not None:
         return None
     x, peak = found
+    if _may_be_contracted(x, graph):
+        return None
+    params = {"axes": axes, "is_argument": graph.producer(View.of(x).source(graph).atom) is None}
     return Rewrite(
-        [x, peak.atom], lambda x, value: _sum_of_exponentials(x, broadcast_operand(value, peak, x), axes=axes)
+        [x, peak.atom], lambda x, value: _sum_of_exponentials(x, broadcast_operand(value, peak, x), **params)
     )
+
+
+def _may_be_contracted(logits: Atom, graph: Graph) -> bool:
+    """For logits ``c * x``, XLA rounds the product in some copies of ``logits - peak`` and not in others."""
+    return logits in Fusion.of(graph.program).rewritable
 
 
 @built_in("reverse", "sum_of_exponentials", fast=True, masks=True)
@@ -55,6 +65,8 @@ def recomputed_exponentials(site: Site) -> Callable[..., Any] | None:
     axes = site.params["axes"]
 
     def rule(x: Any, peak: Any) -> Any:
+        if site.params["is_argument"]:  # the caller's arithmetic could be contracted too, unless it is stored first
+            (x,) = in_order(x)
         total = kernels.sum_of_exponentials(x, peak, axes)
 
         def pullback(cotangent: Cotangent) -> list[Cotangent]:
@@ -79,6 +91,8 @@ def picked_log_probabilities(op: Op, graph: Graph) -> Rewrite | None:
     while (found := deviation(graph, x)) is not None and _has_one_per_row(found[1], frame, op):
         x, shifts = found[0], [found[1], *shifts]
     if not shifts or not is_private(graph, frame.atom) or op.outputs[0].aval.size * 2 > x.aval.size:
+        return None
+    if _may_be_contracted(x, graph):
         return None
 
     def rewritten(x: Any, labels: Any, *values: Any) -> Any:

@@ -15,7 +15,7 @@ from ...engine.registry import pattern
 from ...program.costs import is_elementwise
 from ...program.ir import Atom, Op
 from ...program.patterns import Graph, Rewrite
-from .places import Shape, Window, is_small_part
+from .places import Shape, Window, as_signed, is_small_part
 
 # From the values of the rewrite's inputs and the corner of a window, which is in bounds, to that window.
 Reader = Callable[[dict[Atom, Any], Sequence[Any]], Any]
@@ -46,7 +46,7 @@ def _corner(read: Op, values: dict[Atom, Any]) -> list[Any]:
     if read.name == "slice":
         return list(read.params["start_indices"])
     each = zip(read.inputs[1:], read.inputs[0].aval.shape, read.outputs[0].aval.shape)
-    return [jnp.minimum(jnp.maximum(values[start], 0).astype(int), size - taken) for start, size, taken in each]
+    return [jnp.clip(as_signed(values[start]).astype(int), 0, size - taken) for start, size, taken in each]
 
 
 class _Search:

@@ -35,6 +35,14 @@ def is_small_part(part: Any, whole: Any) -> bool:
     return isinstance(part, int) and isinstance(whole, int) and 4 * part < whole
 
 
+def as_signed(index: Any) -> Any:
+    """An index that XLA would clamp to the same place, in a type that a conversion to ``int`` does not wrap."""
+    index, widest = jnp.asarray(index), jnp.iinfo(jnp.result_type(int))
+    if jnp.iinfo(index.dtype).max <= widest.max:
+        return index
+    return jnp.minimum(index, index.dtype.type(widest.max)).astype(widest.dtype)
+
+
 class Place(abc.ABC):
     """Part of an array. Subclasses are pytrees, whose leaves are their indices."""
 

@@ -20,6 +20,7 @@ from .... import _compat
 from ....engine.cotangents import placeholder
 from ....engine.registry import built_in, has_user_rule
 from ....engine.site import Site
+from ....program.costs import READS
 from ....program.ir import Atom, Op, Program, Var, free_variables, nbytes, splice
 from ....program.read import program_of
 from ....program.stage import stage
@@ -27,7 +28,6 @@ from .in_place import WRITES, origins, written_by
 from .loop import LOOPS, Loop, loop_dependencies
 from .passing import opened, replace_ops
 from .restating import as_while, differentiate_instead, narrowed
-from .saving import READS
 
 # Saving an array of this many bytes costs about as much as the machine adds to a few inner steps.
 _LARGE_BYTES = 4096

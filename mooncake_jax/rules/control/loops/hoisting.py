@@ -21,6 +21,7 @@ from ....engine.recognise import needed_groups
 from ....engine.registry import TARGET_PARAM, built_in, has_user_rule, pattern
 from ....engine.site import Site
 from ....kernels.fusion import fence
+from ....program.costs import inner_programs
 from ....program.ir import Atom, Op, Program, Var, dependents, free_variables, nbytes, prune
 from ....program.patterns import Graph, Rewrite
 from ....program.scans import scan
@@ -28,7 +29,7 @@ from ....program.stage import stage
 from ...indexing.lookups import worthwhile_lookup
 from .body import invariant_ops, is_free, is_harmless
 from .checkpoints import describe_bytes
-from .loop import LOOPS, PASSES, Loop, inner_programs, loop_dependencies, strides
+from .loop import LOOPS, PASSES, Loop, loop_dependencies, strides
 from .passing import replace_ops
 from .restating import differentiate_instead, narrowed
 from .saving import is_cheap

@@ -145,12 +145,6 @@ def strides(body: Program, loop: Loop) -> dict[int, int]:
     return found
 
 
-def inner_programs(op: Op) -> list[Program]:
-    """The programs in an op's parameters."""
-    groups = (value if isinstance(value, tuple) else (value,) for value in op.params.values())
-    return [program_of(value) for group in groups for value in group if _compat.is_jaxpr(value)]
-
-
 def is_nested(site: Site) -> bool:
     """Whether the op is in the body of a loop, which will keep once for each of its steps whatever this keeps."""
     # A fast rule only restates its loop, with other ops around it.

@@ -4,32 +4,25 @@ That is a minimum cut between the values that cannot be computed again and the v
 """
 
 import collections
+import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from .... import _compat
-from ....engine.cotangents import is_differentiable
 from ....engine.derivatives import Adjoint
-from ....engine.recompute import recompute
-from ....program.costs import is_elementwise, is_rearrangement
+from ....engine.recompute import recompute, safely_repeated
+from ....program.costs import is_elementwise, only_moves
 from ....program.ir import Atom, Op, Var, nbytes
 
-READS = frozenset({"slice", "dynamic_slice", "gather"})
-_JOINS = {"concatenate", "stack", "unstack", "rev", "real", "imag", "complex", "conj"}
-_IDENTITIES = {"convert_element_type", "copy", "pvary", "stop_gradient", "reduce_precision", "mooncake_in_order"}
 _INDEXING = {"rem", "floor", "ceil", "round", "reduce_and", "reduce_or", "mooncake_is_batched"}
 _FUNCTIONS = {"exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "logistic", "erf", "erfc"}
 # A call to a function such as `sin` on so few elements costs more than storing them.
 _FEW_ELEMENTS = 4
 
 
-def _only_moves(op: Op) -> bool:
-    return is_rearrangement(op) or op.name in READS or op.name in _JOINS or op.name in _IDENTITIES
-
-
 def is_cheap(op: Op) -> bool:
     """Whether ``op`` takes about one pass over its result, and gives the same result however it is batched."""
-    return _only_moves(op) or op.name in _INDEXING or op.name in _FUNCTIONS or is_elementwise(op)
+    return only_moves(op) or op.name in _INDEXING or op.name in _FUNCTIONS or is_elementwise(op)
 
 
 def save_little(
@@ -40,13 +33,12 @@ def save_little(
 ) -> Adjoint:
     """Move ops to the reverse pass so as to minimise the ``cost`` of what is saved. Those in ``always`` all move."""
     producers: dict[Atom, Op] = {var: op for op in adjoint.forward.ops for var in op.outputs}
-    exact = _compared(adjoint)
 
-    def sources(var: Atom) -> list[Var] | None:
+    def sources(saved: set[Atom], var: Atom) -> list[Var] | None:
         op = producers.get(var)
         if op is None or op.has_effects or not is_cheap(op) or never(op):
             return None
-        if op.name == "name" or (var in exact and not _only_moves(op)):
+        if op.name == "name" or not saved.isdisjoint(op.outputs):
             return None
         if op.name in _FUNCTIONS and isinstance(var.aval.size, int) and var.aval.size <= _FEW_ELEMENTS:
             return None
@@ -56,18 +48,12 @@ def save_little(
         variables = (atom for atom in atoms if isinstance(atom, Var) and not _compat.is_ref(atom.aval))
         return [var for var in variables if producers.get(var) not in always and cost(var)]
 
-    repeated = {producers[var] for var in _beyond_cut(costly(adjoint.residuals), sources, cost)}
+    def plan(saved: set[Atom]) -> set[Op]:
+        cut_off = _beyond_cut(costly(adjoint.residuals), functools.partial(sources, saved), cost)
+        return {producers[var] for var in cut_off}
+
+    repeated = safely_repeated(adjoint, plan)
     return recompute(adjoint, lambda op: op in repeated or op in always, barrier=False)
-
-
-def _compared(adjoint: Adjoint) -> set[Atom]:
-    """The floats tested for equality, as in a maximum's pullback. Computed again, they might round otherwise."""
-    found: set[Atom] = set()
-    for op in reversed([*adjoint.forward.ops, *adjoint.reverse.ops]):
-        is_comparison = op.name in ("eq", "ne") and len({atom for atom in op.inputs if isinstance(atom, Var)}) == 2
-        if is_comparison or (_only_moves(op) and not found.isdisjoint(op.outputs)):
-            found.update(atom for atom in op.inputs if is_differentiable(atom.aval))
-    return found
 
 
 # A variable is two nodes, before and after paying to save it.

@@ -19,12 +19,13 @@ from ....engine import cotangents
 from ....engine.cotangents import Cotangent, Masked, common_form, dense_form, is_differentiable, to_form
 from ....engine.derivatives import Adjoint
 from ....engine.site import Site
+from ....program.costs import READS
 from ....program.ir import Atom, Op, Program, Var, free_variables, nbytes
 from .body import Body, invariant_ops
 from .effects import without_effects
 from .loop import PASSES, Loop, is_nested, strides
 from .passing import passing, read_by_loops
-from .saving import READS, save_little
+from .saving import save_little
 from .weights import defer_gradients, with_unmasked_products
 
 
