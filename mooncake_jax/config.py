@@ -10,7 +10,11 @@ if TYPE_CHECKING:
     from .engine.registry import RuleSet
 
 
-@dataclasses.dataclass(frozen=True)
+class DefaultLoopMemory(int):
+    """A ``loop_memory`` that the user did not choose, which gives way wherever JAX would simply run the loop."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Config:
     """How a derivative is built. Frozen and hashable.
 
@@ -19,7 +23,8 @@ class Config:
         reuse_buffers: each call of a prepared cache takes back the arrays that it last returned.
         fast_rules: ``False`` leaves only the plain rules, which are the reference for the fast ones.
         strict: refuse to borrow any rule from JAX.
-        loop_memory: bytes that one loop may keep for its reverse pass; beyond it, the loop recomputes.
+        loop_memory: bytes that one loop may keep for its reverse pass; beyond it, the loop recomputes. The
+            default refuses no loop, and off the CPU leaves every ``scan`` its whole tape.
         chunk_size: rows or columns of a Jacobian or Hessian computed at a time; ``None`` is all of them.
         rules: a ``RuleSet`` consulted before the global rules.
     """
@@ -28,7 +33,7 @@ class Config:
     reuse_buffers: bool = False
     fast_rules: bool = True
     strict: bool = False
-    loop_memory: int = 2**30
+    loop_memory: int = DefaultLoopMemory(2**30)
     chunk_size: int | None = None
     rules: RuleSet | None = None
 
@@ -38,11 +43,22 @@ class Config:
         for name in ("debug", "reuse_buffers", "fast_rules", "strict"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"Config.{name} must be True or False, but got {getattr(self, name)!r}.")
-        self._require_count("loop_memory")
+        if not isinstance(self.loop_memory, DefaultLoopMemory):
+            self._require_count("loop_memory")
         if self.chunk_size is not None:
             self._require_count("chunk_size")
         if self.rules is not None and not isinstance(self.rules, RuleSet):
             raise TypeError(f"Config.rules must be a RuleSet or None, but got {self.rules!r}.")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Config) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    @property
+    def _key(self) -> tuple[object, ...]:
+        return *vars(self).values(), type(self.loop_memory)
 
     def _require_count(self, name: str) -> None:
         value = getattr(self, name)

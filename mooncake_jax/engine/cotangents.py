@@ -74,6 +74,11 @@ def is_differentiable(aval: Aval) -> bool:
     return hasattr(aval, "dtype") and _is_inexact(aval.dtype)
 
 
+def is_half(aval: Aval) -> bool:
+    """Whether this is the type of an array of floats with fewer than 32 bits."""
+    return isinstance(aval, jax.core.ShapedArray) and _is_inexact(aval.dtype) and aval.dtype.itemsize < 4
+
+
 def zeros(aval: Aval) -> Any:
     """Zeros of exactly this type, sharding included."""
     if aval.dtype == jax.dtypes.float0:

@@ -33,10 +33,11 @@ class Step:
     choice: Choice
     saved_bytes: int = 0  # of what its pullback reads from the forward pass
     results: Sequence[Atom] = ()  # what stands for its outputs in the forward program
+    rewritten_for_platform: bool = False  # whether another platform would have swept another program
 
 
 def asked_platform(steps: Sequence[Step]) -> bool:
-    return any(step.choice.asked_platform for step in steps)
+    return any(step.choice.asked_platform or step.rewritten_for_platform for step in steps)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from .activity import wanted_variables
 from .build import build_pushforward
 from .context import Context
 from .derivatives import Pushforward, Step, asked_platform
-from .platforms import join_pushforwards
+from .platforms import join_pushforwards, on_platform
 from .recognise import recognise
 
 
@@ -24,20 +24,20 @@ def derive_pushforward(
 
 
 def _sweep(program: Program, active: Sequence[bool], wanted: Sequence[bool], context: Context) -> Pushforward:
-    program, is_active = recognise(program, active, context)
+    program, steps = on_platform(program, context.platform)
+    program, is_active, by_platform = recognise(program, active, context)
     is_wanted = wanted_variables(program, is_active, wanted, context)
     seeds = {var: Var(var.aval.to_tangent_aval()) for var, flag in zip(program.inputs, active) if flag}
     tangents: dict[Atom, Atom] = {**seeds}  # type: ignore[dict-item]
     names: dict[Atom, Atom] = {}
     ops: list[Op] = []
-    steps = []
     for op in program.ops:
         has_tangent = [atom in tangents and atom in is_wanted for atom in op.inputs]
         if is_wanted.isdisjoint(op.outputs) or not any(has_tangent):
             ops.extend(rename([op], names))
             continue
         built = build_pushforward(op, has_tangent, [var in is_wanted for var in op.outputs], context)
-        steps.append(Step(op, built.choice))
+        steps.append(Step(op, built.choice, rewritten_for_platform=by_platform))
         args = [names.get(atom, atom) for atom in op.inputs]
         args += [tangents[atom] for atom, flag in zip(op.inputs, has_tangent) if flag]
         outputs, pushed = built.derivative.split(splice(ops, built.derivative.program, args, op.source))

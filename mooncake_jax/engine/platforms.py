@@ -8,34 +8,38 @@ import collections
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax import lax
 
 from .._compat import Aval
+from ..program.ir import Op, Program, Var, replace_ops
+from ..program.read import program_of
 from ..program.stage import stage
 from .contract import trace_adjoint
 from .cotangents import Cotangent, common_form, placeholder, to_form, zeros
-from .derivatives import Adjoint, Pushforward
+from .derivatives import Adjoint, Choice, Pushforward, Step
 
 
 def join_adjoints(cpu: Adjoint, default: Adjoint, forms: Sequence[Cotangent]) -> Adjoint:
     """``forms`` are those of the outputs' cotangents, which both were derived for."""
     halves, avals = {"cpu": cpu, "default": default}, cpu.forward.in_avals
     results = [common_form(pair, aval) for *pair, aval in zip(cpu.forms, default.forms, avals)]
-    # The halves share the places for what they save, as far as the types allow.
+    # The halves share the places for what they save, as far as the types allow. An unused one is filled with zeros.
     places = {platform: _places([var.aval for var in half.saved]) for platform, half in halves.items()}
-    every_place = list(dict.fromkeys(places["cpu"] + places["default"]))
+    types = {place: var.aval for name, half in halves.items() for place, var in zip(places[name], half.saved)}
 
     def forward(platform: str, args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         outputs, residuals = halves[platform].run_forward(*args)
         saved = dict(zip(places[platform], residuals[len(halves[platform].kept) :]))
-        return outputs, [saved[place] if place in saved else placeholder(place[0]) for place in every_place]
+        return outputs, [_shaped(saved[at], aval) if at in saved else placeholder(aval) for at, aval in types.items()]
 
     def rule(*args: Any) -> tuple[list[Any], Callable[[Any], list[Cotangent]]]:
         outputs, values = _on_each_platform(lambda platform: forward(platform, args))
-        saved = dict(zip(every_place, values))
+        saved = dict(zip(types, values))
 
         def reverse(platform: str, cotangents: Any) -> list[Cotangent]:
-            residuals = [*(args[index] for index in halves[platform].kept), *map(saved.get, places[platform])]
+            own = [_shaped(saved[at], var.aval) for at, var in zip(places[platform], halves[platform].saved)]
+            residuals = [*(args[index] for index in halves[platform].kept), *own]
             return list(map(to_form, halves[platform].run_reverse(residuals, cotangents), results, avals))
 
         return outputs, lambda cotangents: _on_each_platform(lambda platform: reverse(platform, cotangents))
@@ -58,14 +62,38 @@ def join_pushforwards(cpu: Pushforward, default: Pushforward) -> Pushforward:
     return Pushforward(program, active, cpu.steps)
 
 
+def on_platform(program: Program, platform: str | None) -> tuple[Program, list[Step]]:
+    """``program`` with just this platform's half of each join, or every order of derivative would double it.
+
+    The steps record that the platform was asked for.
+    """
+    steps = []
+
+    def half(op: Op) -> Program | None:
+        if op.name != "cond" or op.params.get("branches_platforms") != (("cpu",), None):
+            return None
+        steps.append(Step(op, Choice("this platform's branch", asked_platform=True)))
+        branch = program_of(op.params["branches"][platform != "cpu"])
+        return Program([Var(op.inputs[0].aval), *branch.inputs], branch.ops, branch.outputs)
+
+    resolved = replace_ops(program, half)
+    return resolved.pruned() if steps else program, steps
+
+
 def _places(avals: Sequence[Aval]) -> list[tuple[Aval, int]]:
-    """Each type, with the count of its occurrences so far."""
+    """Each type, flattened where no sharding is in the way, with the count of its occurrences so far."""
     counts: collections.Counter[Aval] = collections.Counter()
     places = []
     for aval in avals:
-        places.append((aval, counts[aval]))
-        counts[aval] += 1
+        is_plain = isinstance(aval, jax.core.ShapedArray) and aval.sharding.mesh.empty and aval.ndim > 1
+        kind = (aval.size, aval.dtype, aval.weak_type, aval.memory_space) if is_plain else aval
+        places.append((kind, counts[kind]))
+        counts[kind] += 1
     return places
+
+
+def _shaped(value: Any, aval: Aval) -> Any:
+    return value if jax.typeof(value).shape == aval.shape else lax.reshape(value, aval.shape)
 
 
 def _on_each_platform(function: Callable[[str], Any]) -> Any:

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 Mode = Literal["reverse", "forward"]
 Builder = Callable[["Site"], Any]
-Pattern = Callable[[Op, Graph], Rewrite | None]
 F = TypeVar("F", bound=Callable[..., Any])
 
 # The target of rules that are tried, last, for every op.
@@ -67,9 +66,16 @@ class Target:
         self.used = False  # whether a trace may hold it
 
 
+@dataclasses.dataclass(frozen=True)
+class Pattern:
+    match: Callable[[Op, Graph], Rewrite | None]
+    fast: bool  # for speed only, so left out when `Config.fast_rules` is off
+    cpu: bool  # faster on a CPU, and left out elsewhere
+
+
 BUILT_IN = RuleSet()
 GLOBAL = RuleSet()
-Patterns = dict[str, list[tuple[Pattern, bool]]]
+Patterns = dict[str, list[Pattern]]
 EARLY_PATTERNS: Patterns = {}
 PATTERNS: Patterns = {}
 CPU_PASSES: list[Callable[..., Any]] = []  # see `cpu_pass`
@@ -114,7 +120,7 @@ def built_in(mode: Mode, *names: str, **options: Any) -> Callable[[F], F]:
     return decorate
 
 
-def pattern(*names: str, fast: bool = True, early: bool = False) -> Callable[[F], F]:
+def pattern(*names: str, fast: bool = True, cpu: bool = False, early: bool = False) -> Callable[[F], F]:
     """Register the decorated pattern for ops of these names. The newest is tried first.
 
     ``early`` patterns have a round of their own, so that the others see what they have rewritten.
@@ -122,7 +128,7 @@ def pattern(*names: str, fast: bool = True, early: bool = False) -> Callable[[F]
 
     def decorate(function: F) -> F:
         for name in names:
-            (EARLY_PATTERNS if early else PATTERNS).setdefault(name, []).insert(0, (function, fast))
+            (EARLY_PATTERNS if early else PATTERNS).setdefault(name, []).insert(0, Pattern(function, fast, cpu))
         return function
 
     return decorate

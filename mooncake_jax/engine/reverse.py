@@ -18,8 +18,9 @@ from .build import build_adjoint
 from .context import Context, RecentCache
 from .cotangents import Cotangent, Pending, Update
 from .derivatives import Adjoint, Step, asked_platform
-from .platforms import join_adjoints
+from .platforms import join_adjoints, on_platform
 from .recognise import recognise
+from .widening import with_float32_sums
 
 
 def derive_adjoint(
@@ -36,20 +37,27 @@ def derive_adjoint(
     The inputs' cotangents are left symbolic, unless ``dense`` asks for an array for each active input.
     ``whole`` says that the two passes will be compiled as one, which lets ``registry.CPU_PASSES`` rearrange them.
     """
+
+    def finished(adjoint: Adjoint) -> Adjoint:
+        return adjoint if context.enclosing else with_float32_sums(adjoint)
+
     if context.platform not in ("cpu", None):
-        return _sweep(program, active, forms, context, dense)
+        return finished(_sweep(program, active, forms, context, dense))
     swept = adjoint = _sweep(program, active, forms, context.replace(platform="cpu"), dense)
     if whole and context.fast and not context.eager:
         adjoint = functools.reduce(lambda current, improve: improve(current), registry.CPU_PASSES, swept)
     if context.platform is None and asked_platform(swept.steps):
-        return join_adjoints(adjoint, _sweep(program, active, forms, context.replace(platform="default"), dense), forms)
-    return adjoint if context.platform or adjoint is swept else join_adjoints(adjoint, swept, forms)
+        swept = _sweep(program, active, forms, context.replace(platform="default"), dense)
+    if context.platform or adjoint is swept:
+        return finished(adjoint)
+    return join_adjoints(finished(adjoint), finished(swept), forms)
 
 
 def _sweep(
     program: Program, active: Sequence[bool], forms: Sequence[Cotangent], context: Context, dense: bool
 ) -> Adjoint:
-    program, is_active = recognise(program, active, context)
+    program, resolved = on_platform(program, context.platform)
+    program, is_active, by_platform = recognise(program, active, context)
     seeds = jax.tree.map(Var, list(forms))
     totals = _Totals()
     for output, seed in zip(program.outputs, seeds, strict=True):
@@ -69,7 +77,7 @@ def _sweep(
         part: list[Op] = []
         computed = splice(part, adjoint.forward, op.inputs, op.source)
         forward_parts.append(part)
-        steps.append(Step(op, built.choice, adjoint.residual_bytes, computed[: adjoint.output_count]))
+        steps.append(Step(op, built.choice, adjoint.residual_bytes, computed[: adjoint.output_count], by_platform))
 
         read = [*(op.inputs[index] for index in adjoint.kept), *computed[adjoint.output_count :]]
         leaving = splice(totals.ops, adjoint.reverse, [*read, *jax.tree.leaves(arriving)], op.source)
@@ -87,7 +95,9 @@ def _sweep(
     ops = rename((op for part in reversed(forward_parts) for op in part), names)
     outputs, found = jax.tree.map(lambda atom: names.get(atom, atom), (list(program.outputs), found))
     forward = Program(program.inputs, ops, outputs)
-    return Adjoint.assemble(forward, jax.tree.leaves(seeds), rename(totals.ops, names), found, steps[::-1])
+    return Adjoint.assemble(
+        forward, jax.tree.leaves(seeds), rename(totals.ops, names), found, [*resolved, *steps[::-1]]
+    )
 
 
 def _forms(symbolic: Any) -> Any:

@@ -55,6 +55,11 @@ class Site:
         return self.context.platform or "cpu"
 
     @property
+    def is_tuned_for_cpu(self) -> bool:
+        """Whether to do what is only faster on a CPU. As with ``platform``, ask only if the answer matters."""
+        return self.context.fast and self.platform == "cpu"
+
+    @property
     def where(self) -> str:
         """`` at file:line (function)``, for an error message."""
         return self.context.locate(self.op)

@@ -52,6 +52,7 @@ _ELEMENTWISE = frozenset(
     ]
 )
 _REARRANGEMENTS = frozenset({"broadcast_in_dim", "iota", "pad", "reshape", "slice", "split", "squeeze", "transpose"})
+PRODUCTS = ("dot_general", "conv_general_dilated", "mooncake_convolution")
 READS = frozenset({"slice", "dynamic_slice", "gather"})
 _JOINS = {"concatenate", "stack", "unstack", "rev", "real", "imag", "complex", "conj"}
 _IDENTITIES = {"convert_element_type", "copy", "pvary", "stop_gradient", "reduce_precision", "mooncake_in_order"}

@@ -16,7 +16,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import jax.numpy as jnp
 
-from .costs import inner_programs, is_elementwise, only_moves
+from .costs import PRODUCTS, inner_programs, is_elementwise, only_moves
 from .ir import Atom, Op, Program, Var, dependents
 
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
@@ -28,8 +28,6 @@ _STEPS = frozenset(
 )
 _SUMS = frozenset({"add", "add_any", "sub"})
 _NEVER_ROUND = frozenset({"abs", "neg", "max", "min", "clamp", "select_n", "name", "floor", "ceil", "round", "sign"})
-# These mix so many rounded terms that their result cannot tie with one of them.
-_PRODUCTS = ("dot_general", "conv_general_dilated", "mooncake_convolution")
 
 
 def _is_float(atom: Atom) -> bool:
@@ -106,7 +104,8 @@ def must_save(forward: Program, repeated: Collection[Op], reverse: Program, seed
     for number, op in enumerate(forward.ops):
         own, seen = errors.reaching(op.inputs)
         if op not in repeated:
-            errors.record(op, 0, 0 if op.name in _PRODUCTS else own | seen)
+            # A product mixes so many rounded terms that its result cannot tie with one of them.
+            errors.record(op, 0, 0 if op.name in PRODUCTS else own | seen)
             continue
         is_magnified = op.name in ("exp", "exp2") and op.inputs[0] in fusion.contracted
         if is_magnified or (own and _is_discrete(op)) or (own & seen and _may_cancel(op)):

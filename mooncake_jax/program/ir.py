@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -214,7 +214,28 @@ def splice(ops: list[Op], program: Program, args: Sequence[Atom], source: Any = 
     return [names.get(atom, atom) for atom in program.outputs]
 
 
+def replace_ops(program: Program, replacement: Callable[[Op], Program | None]) -> Program:
+    """``program``, with each op for which ``replacement`` gives a program replaced by that."""
+    ops: list[Op] = []
+    names: dict[Atom, Atom] = {}
+    for op in program.ops:
+        (renamed,) = rename([op], names)
+        if (other := replacement(op)) is None:
+            ops.append(renamed)
+        else:
+            names.update(zip(op.outputs, splice(ops, other, renamed.inputs)))
+    return Program(program.inputs, ops, [names.get(atom, atom) for atom in program.outputs]) if names else program
+
+
 def nbytes(aval: Aval) -> int:
     """The size of a value of this type; 0 if its shape is symbolic or it is not an array."""
     size = math.prod(getattr(aval, "shape", (0,)))
     return size * aval.dtype.itemsize if isinstance(size, int) and size else 0
+
+
+def device_bytes(aval: Aval) -> int:
+    """As ``nbytes``, for one device's share. Only explicit sharding is known before compiling."""
+    if not nbytes(aval):
+        return 0
+    axes = jax.tree.leaves(aval.sharding.spec.partitions)
+    return nbytes(aval) // math.prod(aval.sharding.mesh.shape[axis] for axis in axes)

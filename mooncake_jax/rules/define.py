@@ -11,7 +11,7 @@ from jax import lax
 
 from .._compat import Aval
 from ..engine import contract
-from ..engine.cotangents import Cotangent, keep_live, masked, unmask, zero_tangent
+from ..engine.cotangents import Cotangent, is_half, keep_live, masked, unmask, zero_tangent
 from ..engine.registry import BUILT_IN, Rule, register
 from ..engine.site import Site
 from ..program.ir import Op
@@ -33,7 +33,10 @@ def elementwise(
         return quick(*xs) if quick and site.context.fast and site.params.get("accuracy") is None else site.bind(*xs)
 
     def slopes(site: Site) -> list[Partial | None]:
-        return [_with_params(p, site) if p and active else None for p, active in zip(partials, site.active)]
+        found = [_with_params(p, site) if p and active else None for p, active in zip(partials, site.active)]
+        # A product is rounded once in any case.
+        is_widened = is_half(site.out_avals[0]) and not constant_slopes and name != "mul"
+        return [p and functools.partial(_in_float32, p) for p in found] if is_widened else found
 
     def reverse(site: Site) -> Callable[..., Any]:
         def rule(*xs: Any) -> Any:
@@ -180,6 +183,11 @@ def unbroadcast(cotangent: Cotangent, aval: Aval) -> Cotangent:
     axes = [axis for axis, size in enumerate(value.shape) if not aval.shape or size != aval.shape[axis]]
     value = lax.reshape(lax.reduce_sum(value, axes), aval.shape, out_sharding=sharding_of(aval))
     return masked(value, None if live is None else jnp.any(live, axes, keepdims=bool(aval.shape)))
+
+
+def _in_float32(partial: Partial, *args: Any) -> Cotangent:
+    """In float16 a slope such as that of ``rsqrt`` overflows long before its product with a small cotangent does."""
+    return partial(*(lax.convert_element_type(x, jnp.float32) if is_half(jax.typeof(x)) else x for x in args))
 
 
 def _with_params(partial: Partial, site: Site) -> Partial:

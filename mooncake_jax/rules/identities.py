@@ -8,12 +8,15 @@ from jax import lax
 from ..engine.cotangents import Cotangent
 from ..engine.registry import BUILT_IN, built_in, register
 from ..engine.site import Site
+from ..kernels.cpu_hints import CPU_HINT
 from .define import elementwise, linear, one_to_one, zero_rule
+from .shapes import move
 
 register("stop_gradient", zero_rule("stop_gradient", identity_on_tangents=True), BUILT_IN)
 
 linear("copy", lambda site, cotangent: [cotangent], masks=True)
 linear("stage", lambda site, cotangent: [cotangent], masks=True)
+linear(CPU_HINT, lambda site, cotangent: [move(cotangent, site.bind, lambda live: live)], masks=True)
 # A checkpoint name marks the value, not its tangent.
 elementwise("name", lambda t, y, x: t, constant_slopes=True)
 

@@ -15,6 +15,7 @@ from ...engine.context import Context
 from ...engine.cotangents import Cotangent, Masked, dense, form_of, masked, settle, unmask, vary_like
 from ...engine.registry import built_in
 from ...engine.site import Site
+from ...engine.widening import with_float32_sums
 from ...program.ir import Op
 from ...program.read import program_of
 from ...program.stage import stage
@@ -95,7 +96,7 @@ def shard_map_reverse(site: Site) -> Callable[..., Any]:
     def derive(cotangents: Sequence[Cotangent]) -> Any:
         typed = with_true_types(body)
         require_true_types(site, typed)
-        return site.adjoint(typed, site.active, form_of(local_seeds(cotangents)))
+        return with_float32_sums(site.adjoint(typed, site.active, form_of(local_seeds(cotangents))))
 
     adjoint = _inside(site.op, derive, [seed_specs], _traced_forms(prepared, given_forms))
     kept_specs = [in_specs[index] for index in adjoint.kept]

@@ -27,7 +27,7 @@ from .views import Formula, View, arrange, is_large_real
 
 @fused("attention")
 def _attention(*arrays: Any, tree: Any, scoring: Scoring, precisions: tuple[Any, Any], dtypes: tuple[Any, ...]) -> Any:
-    """Away from the CPU: two stock products, in the precisions and dtypes that the user's code had."""
+    """For forward mode: two stock products, in the precisions and dtypes that the user's code had."""
     inputs, (product_dtype, softmax_dtype, weights_dtype, out_dtype) = tree.unflatten(arrays), dtypes
     products = jnp.matmul(inputs.query, inputs.key.mT, precision=precisions[0], preferred_element_type=product_dtype)
     weights = kernels.all_weights(products.astype(softmax_dtype), inputs, scoring).astype(weights_dtype)
@@ -36,8 +36,6 @@ def _attention(*arrays: Any, tree: Any, scoring: Scoring, precisions: tuple[Any,
 
 @built_in("reverse", "attention", fast=True, masks=True)
 def tiled_attention(site: Site) -> Callable[..., Any] | None:
-    if site.platform != "cpu":
-        return None
     tree, scoring, out_dtype = site.params["tree"], site.params["scoring"], site.out_avals[0].dtype
     by_bias = bool(tree.unflatten(site.active).bias)
     strategies: dict[Any, str] = {True: "causal", False: "every tile", None: "causal if the mask is, at run time"}
@@ -69,7 +67,7 @@ def _live_bias(inputs: Inputs, scoring: Scoring, rows: Any) -> Any:
     return functools.reduce(operator.and_, conditions).any(shared, keepdims=True)
 
 
-@pattern("custom_jvp_call", early=True)
+@pattern("custom_jvp_call", cpu=True, early=True)
 def softmax_with_mask(op: Op, graph: Graph) -> Rewrite | None:
     """Open the newer JAX's ``softmax(x, where=mask)``, so that the next pattern sees its steps."""
     if len(op.inputs) != 2 or jax_function(op) not in JAX_SOFTMAX or op.inputs[1].aval.dtype != bool:
@@ -78,7 +76,7 @@ def softmax_with_mask(op: Op, graph: Graph) -> Rewrite | None:
     return Rewrite(op.inputs, program_of(op.params["call_jaxpr"]).run) if is_large else None
 
 
-@pattern("dot_general")
+@pattern("dot_general", cpu=True)
 def attention(op: Op, graph: Graph) -> Rewrite | None:
     """``softmax(query @ key.T) @ value`` in any layout, with a scale, a bias, a mask and dropout."""
     for side, contracted in enumerate(op.params["dimension_numbers"][0]):

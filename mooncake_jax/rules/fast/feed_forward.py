@@ -129,7 +129,7 @@ class _Block:
         return None if None in sources else _Step("apply", sources, function, params)
 
 
-@pattern("dot_general")
+@pattern("dot_general", cpu=True)
 def feed_forward_block(op: Op, graph: Graph) -> Rewrite | None:
     if (layer := _as_layer(op)) is None:
         return None
@@ -169,8 +169,6 @@ def feed_forward_in_chunks(site: Site) -> Callable[..., Any] | None:
     count = _chunk_count(rows, rows * others[0].shape[0] * x_aval.dtype.itemsize)
     if count is None:
         return site.note(f"{rows} rows do not divide into chunks of a useful size")
-    if site.platform != "cpu":
-        return site.note("not a CPU")
     site.note(f"{count} chunks of {rows // count} rows")
     has_dead_rows = isinstance(form, Masked) and form.live.shape == (rows, 1)
 

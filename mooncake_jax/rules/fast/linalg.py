@@ -32,7 +32,7 @@ def _symmetrised_cholesky(a: Any) -> Any:
     return lax.linalg.cholesky(a, symmetrize_input=True)
 
 
-@pattern("select_n")
+@pattern("select_n", cpu=True)
 def cholesky_of_mean_with_transpose(op: Op, graph: Graph) -> Rewrite | None:
     """The gradient is symmetric as it comes, so the pullback of ``(a + aᵀ) / 2``, a slow transposition, can go."""
     aval = op.outputs[0].aval

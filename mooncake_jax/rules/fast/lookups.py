@@ -30,7 +30,7 @@ def _product_of_rows(table: Any, ids: Any, w: Any, *, fills: bool, precision: An
     return jnp.matmul(_rows(table, ids, fills), w, precision=precision)
 
 
-@pattern("dot_general", early=True)
+@pattern("dot_general", cpu=True, early=True)
 def product_of_joined_rows(op: Op, graph: Graph) -> Rewrite | None:
     """``concatenate([x[a], x[b]], -1) @ w`` as a sum of products, so that each sees its lookup."""
     joined, last = graph.producer(op.inputs[0], "concatenate"), op.inputs[0].aval.ndim - 1
@@ -53,7 +53,7 @@ def _lookup_for(product: Op, rows: Atom, graph: Graph) -> Lookup | None:
     return lookup if result.size * rows.aval.shape[-1] >= _LEAST_PRODUCTS else None
 
 
-@pattern("dot_general")
+@pattern("dot_general", cpu=True)
 def product_of_rows(op: Op, graph: Graph) -> Rewrite | None:
     (rows, w), ((row_axes, w_axes), batch) = op.inputs, op.params["dimension_numbers"]
     lookup = None if batch[0] or tuple(row_axes) != (rows.aval.ndim - 1,) else _lookup_for(op, rows, graph)
@@ -70,8 +70,6 @@ def product_of_rows(op: Op, graph: Graph) -> Rewrite | None:
 
 @built_in("reverse", "product_of_rows", fast=True, masks=True)
 def product_before_lookup(site: Site) -> Callable[..., Any] | None:
-    if site.platform != "cpu":
-        return site.note("not a CPU")
     fills, precision = site.params["fills"], site.params["precision"]
 
     def rule(table: Any, ids: Any, w: Any) -> Any:

@@ -37,7 +37,7 @@ def _sum_of_squares(x: Any, centre: Any, *, axes: tuple[int, ...], about_mean: b
     return lax.reduce_sum(lax.square(x - centre), axes)
 
 
-@pattern("reduce_sum")
+@pattern("reduce_sum", cpu=True)
 def variance(op: Op, graph: Graph) -> Rewrite | None:
     """``((x - centre) ** 2).sum(axes)``, with a centre that is constant along those axes."""
     square = graph.producer(op.inputs[0], "square", "integer_pow", "mul")
@@ -66,8 +66,6 @@ def _comes_from_sum(graph: Graph, atom: Atom, x: Atom, axes: tuple[int, ...]) ->
 
 @built_in("reverse", "sum_of_squares", fast=True, masks=True)
 def centred_sum_of_squares(site: Site) -> Callable[..., Any] | None:
-    if site.platform != "cpu":
-        return None
     axes = site.params["axes"]
 
     def rule(x: Any, centre: Any) -> Any:
@@ -191,7 +189,7 @@ def _comes_from_root(graph: Graph, atom: Atom, depth: int = 4) -> bool:
     return passes and depth > 0 and any(_comes_from_root(graph, earlier, depth - 1) for earlier in op.inputs)
 
 
-@pattern("add", "mul", "div")
+@pattern("add", "mul", "div", cpu=True)
 def normalised(op: Op, graph: Graph) -> Rewrite | None:
     """``(x - centre) * scale * gain + bias`` in any order, with any number of broadcast factors and divisors."""
     (out,) = op.outputs
@@ -262,9 +260,6 @@ def _keeps_every_nan(graph: Graph, start: Atom, most_values: int = 64) -> bool:
 
 @built_in("reverse", "scale_and_shift", fast=True, masks=True)
 def normalisation(site: Site) -> Callable[..., Any] | None:
-    if site.platform != "cpu":
-        return None
-
     layout = site.params["centred"], site.params["biased"]
 
     def rule(x: Any, *smalls: Any) -> Any:

@@ -20,7 +20,7 @@ _OVER_ROWS = (((0,), (0,)), ((), ()))
 _LEAST_GAIN = 2**18  # elements that need not be transposed
 
 
-@pattern("transpose", early=True)
+@pattern("transpose", cpu=True, early=True)
 def swapped_product(op: Op, graph: Graph) -> Rewrite | None:
     """``(w @ x.T).T`` is ``x @ w.T``.
 

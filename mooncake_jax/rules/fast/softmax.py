@@ -34,7 +34,7 @@ def _sum_of_exponentials(x: Any, peak: Any, *, axes: tuple[int, ...], is_argumen
     return lax.reduce_sum(lax.exp(x - peak), axes)
 
 
-@pattern("reduce_sum")
+@pattern("reduce_sum", cpu=True)
 def partition_function(op: Op, graph: Graph) -> Rewrite | None:
     """``exp(x - peak).sum(axes)``, where the terms serve only the sum and the peak is constant along it."""
     (terms,), axes = op.inputs, tuple(map(int, op.params["axes"]))
@@ -60,8 +60,6 @@ def _may_be_contracted(logits: Atom, graph: Graph) -> bool:
 
 @built_in("reverse", "sum_of_exponentials", fast=True, masks=True)
 def recomputed_exponentials(site: Site) -> Callable[..., Any] | None:
-    if site.platform != "cpu":
-        return None
     axes = site.params["axes"]
 
     def rule(x: Any, peak: Any) -> Any:
@@ -119,7 +117,7 @@ def _softmax(x: Any, *, axes: tuple[int, ...]) -> Any:
     return kernels.softmax(x, axes)
 
 
-@pattern("div", "custom_jvp_call")
+@pattern("div", "custom_jvp_call", cpu=True)
 def whole_softmax(op: Op, graph: Graph) -> Rewrite | None:
     out = op.outputs[0]
     found = softmax_logits(graph, View.of(out)) if is_large_real(out, sums.LEAST_SIZE) else None
@@ -131,8 +129,6 @@ def whole_softmax(op: Op, graph: Graph) -> Rewrite | None:
 
 @built_in("reverse", "softmax", fast=True, masks=True)
 def saved_probabilities(site: Site) -> Callable[..., Any] | None:
-    if site.platform != "cpu":
-        return None
     axes = site.params["axes"]
 
     def rule(x: Any) -> Any:

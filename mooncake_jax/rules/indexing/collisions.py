@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,18 +16,22 @@ _PAIRWISE = 128
 
 def is_last(place: Indexed, shape: Shape) -> Any:
     """A mask for the updates to an array of this shape: true where no later window covers the same element."""
-    place, shape = _compacted(*_along_indexed_axes(place, shape))
+    return _on_fewest_slots(_is_last, *_along_indexed_axes(place, shape))
+
+
+def _is_last(place: Indexed, shape: Shape) -> Any:
     batch = place.indices.shape[:-1]
     order = jnp.broadcast_to(place.per_window(jnp.arange(math.prod(batch)).reshape(batch)), place.shape)
     return order == place.read(place.combine(lax.scatter_max, jnp.zeros(shape, order.dtype), order), fill=-1)
 
 
-def totals(place: Indexed, shape: Shape, values: Any) -> Any:
-    """For each update, the sum of ``values`` over all the updates to the same element."""
-    if place.is_unique:
-        return values
-    place, shape = _compacted(place, shape)
-    return place.read(place.add(jnp.zeros(shape, values.dtype), values))
+def totals(place: Indexed, shape: Shape, counts: Any) -> Any:
+    """For each update, the sum of the integer ``counts`` over all the updates to the same element."""
+
+    def summed(place: Indexed, shape: Shape) -> Any:
+        return place.read(place.add(jnp.zeros(shape, counts.dtype), counts))
+
+    return counts if place.is_unique else _on_fewest_slots(summed, place, shape)
 
 
 def product_of_others(place: Indexed, shape: Shape, values: Any) -> Any:
@@ -68,12 +73,24 @@ def _along_indexed_axes(place: Indexed, shape: Shape) -> tuple[Indexed, Shape]:
     return dataclasses.replace(place, sizes=narrowed(place.sizes)), narrowed(shape)
 
 
-def _compacted(place: Indexed, shape: Shape) -> tuple[Indexed, Shape]:
-    """A scatter with the same collisions into an array no larger than the updates, if this one's is much larger."""
+def _on_fewest_slots(function: Callable[[Indexed, Shape], Any], place: Indexed, shape: Shape) -> Any:
+    """``function`` of a scatter with the same collisions, into a small array if this one's is much the larger."""
     narrow, narrow_shape = _along_indexed_axes(place, shape)
     count, slots = math.prod(place.indices.shape[:-1]), math.prod(narrow_shape)
     if math.prod(narrow.sizes) != 1 or not isinstance(count * slots, int) or not 0 < 64 * count < slots < 2**31:
-        return place, shape
+        return function(place, shape)
+    if count <= _PAIRWISE:
+        return function(*_compacted(place, shape))
+    # A GPU fills the large array sooner than it sorts.
+    return lax.platform_dependent(
+        cpu=lambda: function(*_compacted(place, shape)), default=lambda: function(place, shape)
+    )
+
+
+def _compacted(place: Indexed, shape: Shape) -> tuple[Indexed, Shape]:
+    """The scatter into an array with a slot for each window, numbered by the rank of its target."""
+    narrow, narrow_shape = _along_indexed_axes(place, shape)
+    count = math.prod(place.indices.shape[:-1])
     targets = _targets(narrow, narrow_shape).ravel()
     if count <= _PAIRWISE:
         ranks = (targets[None, :] < targets[:, None]).sum(1)

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 from jax import lax
 
-from ....engine.cotangents import is_differentiable
+from ....engine.cotangents import is_differentiable, is_half
+from ....engine.site import Site
 from ....program.costs import is_elementwise
 from ....program.ir import Atom, Op, Program, Var, free_variables, nbytes, prune, rename, splice
 from ....program.scans import scan
@@ -26,7 +27,10 @@ class Body:
     What depends only on ``invariants`` is computed before the loop, and writes to arrays stay in place.
     """
 
-    def __init__(self, function: Callable[..., Any], invariants: Any, carry: Any, xs: Any, may_be_empty: bool) -> None:
+    def __init__(
+        self, site: Site, function: Callable[..., Any], invariants: Any, carry: Any, xs: Any, may_be_empty: bool
+    ) -> None:
+        self._site = site
         program, self._out_tree = stage(function, invariants, carry, xs, inline=False)
         count, self._carry_count = (len(jax.tree.leaves(tree)) for tree in (invariants, carry))
 
@@ -34,7 +38,8 @@ class Body:
             return invariant_ops(program, program.inputs[:count], lambda op: not may_be_empty or is_harmless(op))
 
         invariant = {*program.inputs[:count], *(var for op in find_fixed() for var in op.outputs)}
-        program = with_weights_laid_out(program, invariant)
+        laid_out = with_weights_laid_out(program, invariant)
+        program = laid_out if laid_out.ops != list(program.ops) and site.is_tuned_for_cpu else program
         fixed = find_fixed()
         hoisted = {op for op in fixed if not is_free(op)}
         ops = prune([op for op in program.ops if op not in hoisted], program.outputs)
@@ -69,16 +74,20 @@ class Body:
         unwanted = set(map(id, spare)).difference(id(stacks.get(atom)) for atom in step.outputs)
         room = [var.aval if id(stacks[var]) in unwanted else None for var in read]
         reused = _reuse(room, [atom.aval for atom in new], options["length"])
+        reused = reused if reused and self._site.is_tuned_for_cpu else {}
         carry, ys = _scan(body, jax.tree.leaves(carry), [stacks[var] for var in read], reused, **options)
         stacks.update(zip(new, ys))
         return self._out_tree.unflatten([*carry, *(stacks[atom] for atom in step.outputs[count:])])
 
 
 def _reuse(room: list[Any], results: Sequence[Any], length: Any) -> dict[int, int]:
-    """For each large result that can have one, the position of an argument of the same type to write it over."""
+    """For each large result that can have one, the position of an argument of the same type to write it over.
+
+    Not in half precision, where a buffer that cotangents are written to would be taken for a sum of them.
+    """
     reused = {}
     for index, aval in enumerate(results):
-        if isinstance(length, int) and length * nbytes(aval) >= _WORTH_REUSING and aval in room:
+        if isinstance(length, int) and length * nbytes(aval) >= _WORTH_REUSING and aval in room and not is_half(aval):
             reused[index] = room.index(aval)
             room[reused[index]] = None
     return reused

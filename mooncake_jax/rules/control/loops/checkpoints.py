@@ -20,6 +20,7 @@ from jax import lax
 
 from .... import _compat
 from ...._compat import Aval
+from ....config import DefaultLoopMemory
 from ....engine.cotangents import placeholder
 from ....engine.site import Site
 from ....errors import LoopMemoryError
@@ -30,6 +31,7 @@ from .step import Step, step_number
 _KB, _MB = 2**10, 2**20
 # With fewer snapshots on the stack, a long loop would take so many passes as to seem stuck.
 _LEAST_STACK = 4
+_DEFAULT_SNAPSHOTS = 8
 # The schedule is optimal up to this many passes over a step, and merely right beyond.
 _PASSES = 24
 
@@ -63,13 +65,19 @@ class Plan:
         def memory(name: str) -> int:  # one step's values are needed in any case
             return (sizes[name] > 1) * sizes[name] * taped if name == "block" else sizes[name] * snapshot
 
-        while sum(map(memory, sizes)) > site.config.loop_memory:
+        while sum(map(memory, sizes)) > budget_for(site, snapshot):
             largest = max((name for name in sizes if sizes[name] > least[name]), key=memory, default=None)
             if largest is None:
                 raise out_of_memory(site, _LEAST_STACK * snapshot, f"for {_LEAST_STACK} copies of what it carries")
             sizes[largest] = max(sizes[largest] * 3 // 4, least[largest])
         odd_ring = sizes["ring"] - 1 + sizes["ring"] % 2
         return Plan(sizes["block"], odd_ring if odd_ring >= 3 else 0, sizes["stack"])
+
+
+def budget_for(site: Site, snapshot: int) -> int:
+    """The bytes that a loop may keep, if a snapshot takes these. The default grows rather than refuse a large carry."""
+    limit = site.config.loop_memory
+    return max(limit, _DEFAULT_SNAPSHOTS * snapshot) if isinstance(limit, DefaultLoopMemory) else limit
 
 
 def describe_bytes(count: int) -> str:

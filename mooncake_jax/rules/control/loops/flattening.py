@@ -21,12 +21,12 @@ from ....engine.cotangents import placeholder
 from ....engine.registry import built_in, has_user_rule
 from ....engine.site import Site
 from ....program.costs import READS
-from ....program.ir import Atom, Op, Program, Var, free_variables, nbytes, splice
+from ....program.ir import Atom, Op, Program, Var, free_variables, nbytes, replace_ops, splice
 from ....program.read import program_of
 from ....program.stage import stage
 from .in_place import WRITES, origins, written_by
 from .loop import LOOPS, Loop, loop_dependencies
-from .passing import opened, replace_ops
+from .passing import opened
 from .restating import as_while, differentiate_instead, narrowed
 
 # Saving an array of this many bytes costs about as much as the machine adds to a few inner steps.

@@ -25,7 +25,7 @@ class PushedLoop:
             return [(x, self._filled(index, tangent)) for index, (x, tangent) in zip(loop.carried, carry)], ys
 
         pairs = [(aval, aval.to_tangent_aval() if flag else None) for aval, flag in zip(self._avals, self._active)]
-        self.body = Body(step, *loop.split(pairs), loop.may_be_empty)
+        self.body = Body(site, step, *loop.split(pairs), loop.may_be_empty)
 
     def _filled(self, index: int, tangent: Any) -> Any:
         if not self._active[index]:

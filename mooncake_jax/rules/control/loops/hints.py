@@ -25,7 +25,7 @@ batching.primitive_batchers[in_order_p] = lambda values, axes: (in_order_p.bind(
 
 
 def in_order(*values: Any) -> Sequence[Any]:
-    """The values, each computed and in memory before anything uses any of them."""
+    """The values. On a CPU, each is computed and in memory before anything uses any of them."""
     return in_order_p.bind(*values)
 
 
@@ -37,9 +37,10 @@ def _opaque_call(*values: Any) -> Any:
     return set_xla_metadata(jax.jit(_barrier)(*values), inlineable="false")
 
 
-mlir.register_lowering(in_order_p, mlir.lower_fun(_barrier))
-if not _compat.BARRIERS_REACH_CPU_FUSION:
-    mlir.register_lowering(in_order_p, mlir.lower_fun(_opaque_call), platform="cpu")
+mlir.register_lowering(in_order_p, lambda context, *values: values)
+mlir.register_lowering(
+    in_order_p, mlir.lower_fun(_barrier if _compat.BARRIERS_REACH_CPU_FUSION else _opaque_call), platform="cpu"
+)
 
 
 def _unordered_reverse(site: Site) -> Any:

@@ -1,7 +1,8 @@
 """Moving work out of a loop before it is differentiated, so that its derivative is outside the loop too.
 
-What is the same at every step moves in front of the loop. In a ``scan``, a product with invariant weights moves in
-front if it does not depend on the carry, and behind if the carry does not depend on it, to become one large product.
+What is the same at every step moves in front of the loop. In a ``scan`` on a CPU, a product with invariant weights
+moves in front if it does not depend on the carry, and behind if the carry does not depend on it, to become one large
+product.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from ....engine.registry import TARGET_PARAM, built_in, has_user_rule, pattern
 from ....engine.site import Site
 from ....kernels.fusion import fence
 from ....program.costs import inner_programs
-from ....program.ir import Atom, Op, Program, Var, dependents, free_variables, nbytes, prune
+from ....program.ir import Atom, Op, Program, Var, dependents, free_variables, nbytes, prune, replace_ops
 from ....program.patterns import Graph, Rewrite
 from ....program.scans import scan
 from ....program.stage import stage
@@ -30,7 +31,6 @@ from ...indexing.lookups import worthwhile_lookup
 from .body import invariant_ops, is_free, is_harmless
 from .checkpoints import describe_bytes
 from .loop import LOOPS, PASSES, Loop, loop_dependencies, strides
-from .passing import replace_ops
 from .restating import differentiate_instead, narrowed
 from .saving import is_cheap
 from .weights import split_joined_products, weights_of
@@ -43,18 +43,20 @@ def hoist_from_loop(site: Site) -> Callable[..., Any] | None:
         return None  # this is what remains of a loop that has been hoisted from
     budget = site.config.loop_memory
     parts = _Parts.of(site.op, site.context, budget // 2)
+    if parts is not None and parts.stacked_bytes and site.platform != "cpu":
+        parts = _Parts.of(site.op, site.context, budget=0)
     if parts is None:
         return None
     products = sum(op.name == "dot_general" for op in (*parts.before, *parts.after))
     site.note(f"moves {len(parts.fixed)} invariant op(s) and {products} product(s) out of the loop")
     if parts.stacked_bytes:
         site.note(f"these stack {describe_bytes(parts.stacked_bytes)}")
-        config = dataclasses.replace(site.config, loop_memory=budget - parts.stacked_bytes)
+        config = dataclasses.replace(site.config, loop_memory=type(budget)(budget - parts.stacked_bytes))
         site.context = site.context.replace(config=config)
     return differentiate_instead(site, parts.program(site.op))
 
 
-@pattern("scan", early=True)
+@pattern("scan", cpu=True, early=True)
 def hoist_towards_lookup(op: Op, graph: Graph) -> Rewrite | None:
     """Move the products out before the rules are chosen, if that brings one next to the lookup of its rows."""
     if PASSES in op.params or not any(worthwhile_lookup(xs, graph) for xs in Loop.of(op).split(op.inputs)[2]):

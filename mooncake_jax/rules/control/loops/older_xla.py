@@ -22,13 +22,12 @@ from ....engine.cotangents import zeros
 from ....engine.site import Site
 from ....kernels.waiting import will_be_partitioned
 from ....program.costs import inner_programs
-from ....program.ir import Op, Program
+from ....program.ir import Op, Program, replace_ops
 from ....program.read import CPU_FORM, program_of
 from ....program.stage import stage
 from .hints import in_order
 from .in_place import WRITES, is_large, origins, written_by
 from .loop import LOOPS
-from .passing import replace_ops
 from .saving import is_cheap
 
 T = TypeVar("T")

@@ -5,11 +5,11 @@ start one from zeros at every outer step. So it is made to return that array too
 the one it returned. The cotangent of that extra output is then the buffer so far, and the inner loop goes on with it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from .... import _compat
 from ....engine.cotangents import is_differentiable
-from ....program.ir import Atom, Op, Program, Var, rename, splice
+from ....program.ir import Atom, Op, Program, Var, rename, replace_ops
 from ....program.read import CALLS, callee, program_of
 from .in_place import WRITES, is_large
 from .loop import LOOPS, PASSES, Loop
@@ -69,19 +69,6 @@ def opened(program: Program) -> Program:
         inlined = replace_ops(program, _hidden_body)
         program.memo["opened"] = inlined if inlined is not program and len(inlined.ops) <= _INLINED_OPS else None
     return program.memo["opened"] or program
-
-
-def replace_ops(program: Program, replacement: Callable[[Op], Program | None]) -> Program:
-    """``program``, with each op for which ``replacement`` gives a program replaced by that."""
-    ops: list[Op] = []
-    names: dict[Atom, Atom] = {}
-    for op in program.ops:
-        (renamed,) = rename([op], names)
-        if (other := replacement(op)) is None:
-            ops.append(renamed)
-        else:
-            names.update(zip(op.outputs, splice(ops, other, renamed.inputs)))
-    return Program(program.inputs, ops, [names.get(atom, atom) for atom in program.outputs]) if names else program
 
 
 def _hidden_body(op: Op) -> Program | None:

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ....config import DefaultLoopMemory
 from ....engine.cotangents import Cotangent, Masked
 from ....engine.registry import built_in
 from ....engine.site import Site
 from .body import Body
-from .checkpoints import describe_bytes, out_of_memory
+from .checkpoints import budget_for, describe_bytes, out_of_memory
 from .effects import NotRepeatableError
 from .forward import PushedLoop
 from .loop import PASSES, Loop, loop_dependencies
@@ -34,15 +35,12 @@ def scan_forward(site: Site) -> Callable[..., Any]:
 @built_in("reverse", "scan", masks=True, dependencies=loop_dependencies)
 def scan_reverse(site: Site) -> Callable[..., Any]:
     loop = Loop.of(site.op)
-    step, length, budget = Step(site, loop), loop.length, site.config.loop_memory
-    if not isinstance(length, int) or length <= 1 or length * step.taped_bytes <= budget:
+    step, length = Step(site, loop), loop.length
+    if _tapes_every_step(site, step):
         deferred = f"; {len(step.deferred)} weight gradient(s) after the loop" if step.deferred else ""
         site.note(f"tapes all {length} steps, {describe_bytes(step.taped_bytes)} each{deferred}")
         return _Sweeps(site, step, block=0).rule
-    try:
-        block = _block_length(length, step.snapshot_bytes, step.taped_bytes, budget)
-    except NotRepeatableError as effect:
-        raise out_of_memory(site, length * step.taped_bytes, f"as {effect} in it cannot be run again") from None
+    block = _block_length(length, step.snapshot_bytes, step.taped_bytes, budget_for(site, step.snapshot_bytes))
     if block is None:
         site.inner.clear()
         site.note("too long for one level of checkpoints, so it runs as a while loop, which has as many as it needs")
@@ -52,6 +50,22 @@ def scan_reverse(site: Site) -> Callable[..., Any]:
         f"{describe_bytes(step.taped_bytes)} for each step of one"
     )
     return _Sweeps(site, step, block).rule
+
+
+def _tapes_every_step(site: Site, step: Step) -> bool:
+    """JAX always does. So unless the user has set a budget, only a CPU recomputes, and no scan is refused."""
+    length, limit = step.loop.length, site.config.loop_memory
+    if not isinstance(length, int) or length <= 1 or length * step.taped_bytes <= limit:
+        return True
+    is_default = isinstance(limit, DefaultLoopMemory)
+    if is_default and site.platform != "cpu":
+        return True
+    try:
+        return length * step.taped_bytes <= budget_for(site, step.snapshot_bytes)
+    except NotRepeatableError as effect:
+        if is_default:
+            return True
+        raise out_of_memory(site, length * step.taped_bytes, f"as {effect} in it cannot be run again") from None
 
 
 def _scan(site: Site, body: Body, length: Any, *args: Any, backwards: bool = False) -> Any:
@@ -94,7 +108,7 @@ class _Sweeps:
             carry, (early_ys, snapshots) = self._run_blocks(consts, carry, early_xs)
         if self.has_late:
             body = self.step.forward(taping=True)
-            spare = self.step.unread(late_xs) if self.site.context.fast else ()
+            spare = self.step.unread(late_xs)
             carry, (late_ys, tape) = _scan(self.site, body, self.length - self.early, consts, carry, late_xs, spare)
 
         def pullback(given: Sequence[Cotangent]) -> list[Cotangent]:
@@ -114,7 +128,7 @@ class _Sweeps:
         return [*carry, *self._join(early_ys, late_ys), *passed], pullback
 
     def _pull(self, invariants: Any, state: Any, given: Any, length: Any) -> Any:
-        spare = given[1] if self.site.context.fast else ()
+        spare = given[1]
         state, (dxs, factors) = _scan(self.site, self.backward, length, invariants, state, given, spare, backwards=True)
         return (state[0], self.step.with_deferred(state[1], factors)), dxs
 

@@ -20,13 +20,13 @@ from ....engine.cotangents import Cotangent, Masked, common_form, dense_form, is
 from ....engine.derivatives import Adjoint
 from ....engine.site import Site
 from ....program.costs import READS
-from ....program.ir import Atom, Op, Program, Var, free_variables, nbytes
+from ....program.ir import Atom, Op, Program, Var, device_bytes, free_variables, nbytes
 from .body import Body, invariant_ops
 from .effects import without_effects
 from .loop import PASSES, Loop, is_nested, strides
 from .passing import passing, read_by_loops
 from .saving import save_little
-from .weights import defer_gradients, with_unmasked_products
+from .weights import defer_gradients, product_gradients, with_unmasked_products
 
 
 def step_number(value: Any = 0) -> Any:
@@ -47,7 +47,10 @@ class Step:
 
         # A counter's value follows from the step's number, so it is never saved.
         self.strides = strides(adjoint.forward, loop)
-        self._adjoint, self.deferred = defer_gradients(self._lean(adjoint), self._deferrable())
+        adjoint = self._lean(adjoint)
+        deferrable = product_gradients(adjoint, self._may_wait())
+        self.deferred = deferrable if deferrable and site.is_tuned_for_cpu else {}
+        self._adjoint = defer_gradients(adjoint, self.deferred)
         forward, kept = self._adjoint.forward, self._adjoint.kept
         self._kept_carry = [index for index in kept if index in loop.carried and index not in self.strides]
         self.taped: list[Var] = [*(forward.inputs[index] for index in self._kept_carry), *self._adjoint.saved]
@@ -113,10 +116,10 @@ class Step:
             lambda op: may_be_saved_whole and keeps_too_much(op) and op.inputs[0] in at_hand,
         )
 
-    def _deferrable(self) -> list[int]:
+    def _may_wait(self) -> list[int]:
         """The constants whose gradients may wait. Not under ``jax.checkpoint``, which asks for a short tape."""
         is_checkpointed = any(op.name in ("checkpoint", "remat2") for op in self.loop.body.ops)
-        if not self.site.context.fast or self.loop.test is not None or is_checkpointed:
+        if self.loop.test is not None or is_checkpointed:
             return []
         return [index for index in range(self.loop.const_count) if index not in self._passed]
 
@@ -124,15 +127,15 @@ class Step:
 
     @property
     def taped_bytes(self) -> int:
-        """What each step adds to the tape, beyond the loop's own results."""
+        """What each step adds to the tape on one device, beyond the loop's own results."""
         results = self.loop.split_outputs(self._adjoint.outputs)[1]
         factors = jax.tree.leaves(self._adjoint.cotangents[-1])
         stacked = {*self.taped, *factors}.difference(results, self.loop.split(self._adjoint.forward.inputs)[2])
-        return sum(nbytes(atom.aval) for atom in stacked)
+        return sum(device_bytes(atom.aval) for atom in stacked)
 
     @property
     def snapshot_bytes(self) -> int:
-        return sum(nbytes(self.avals[index]) for index in self.replayed)
+        return sum(device_bytes(self.avals[index]) for index in self.replayed)
 
     # ---- forwards
 
@@ -147,7 +150,7 @@ class Step:
             carry, ys = self.loop.split_outputs(results)
             return carry, (ys, results[count:])
 
-        return Body(step, *self.loop.split(self.avals), self.loop.may_be_empty)
+        return Body(self.site, step, *self.loop.split(self.avals), self.loop.may_be_empty)
 
     @functools.cached_property
     def _replay(self) -> tuple[list[int], Program]:
@@ -204,7 +207,7 @@ class Step:
 
     def _body(self, function: Any, carry: Any, xs: Any) -> Body:
         number = jax.typeof(step_number())
-        return Body(function, self.invariants(self.avals), (number, carry), xs, self.loop.may_be_empty)
+        return Body(self.site, function, self.invariants(self.avals), (number, carry), xs, self.loop.may_be_empty)
 
     # ---- backwards
 

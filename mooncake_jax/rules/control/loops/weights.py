@@ -174,12 +174,16 @@ class Gradient:
         return jax.lax.dot_general(*stacked, numbers, params["precision"], params["preferred_element_type"])
 
 
-def defer_gradients(adjoint: Adjoint, candidates: Sequence[int]) -> tuple[Adjoint, dict[int, Gradient]]:
-    """Take out the cotangents of those inputs that are sums of products. The factors become one more, last, entry."""
+def product_gradients(adjoint: Adjoint, candidates: Sequence[int]) -> dict[int, Gradient]:
+    """The cotangents of those inputs among ``candidates`` that are sums of products."""
     producers: dict[Atom, Op] = {var: op for op in adjoint.reverse.ops for var in op.outputs}
     cotangents = adjoint.cotangents
-    deferred = {index: found for index in candidates if (found := Gradient.find(cotangents[index], producers))}
-    rest = [None if index in deferred else cotangent for index, cotangent in enumerate(cotangents)]
+    return {index: found for index in candidates if (found := Gradient.find(cotangents[index], producers))}
+
+
+def defer_gradients(adjoint: Adjoint, deferred: Mapping[int, Gradient]) -> Adjoint:
+    """Take out these cotangents. Their factors become one more, last, entry."""
+    rest = [None if index in deferred else cotangent for index, cotangent in enumerate(adjoint.cotangents)]
     factors = {index: gradient.factors for index, gradient in deferred.items()}
     forward = Program(adjoint.forward.inputs, adjoint.forward.ops, adjoint.outputs)
-    return Adjoint.assemble(forward, adjoint.seeds, adjoint.reverse.ops, [*rest, factors], adjoint.steps), deferred
+    return Adjoint.assemble(forward, adjoint.seeds, adjoint.reverse.ops, [*rest, factors], adjoint.steps)
