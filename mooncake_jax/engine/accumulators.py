@@ -6,8 +6,6 @@ the carries of loops.
 
 from __future__ import annotations
 
-import collections
-import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,7 +15,7 @@ from ..program.ir import Atom, Op, Program
 from ..program.nests import Nest
 from .cotangents import is_half
 
-_ADDITIONS = frozenset({"add", "add_any", "sub"})
+ADDITIONS = frozenset({"add", "add_any", "sub"})
 _SCALINGS_AND_MOVES = frozenset(
     [
         *("mul", "div", "neg", "select_n", "copy", "pvary", "reshape", "transpose", "squeeze", "rev", "pad"),
@@ -27,7 +25,8 @@ _SCALINGS_AND_MOVES = frozenset(
 ONE_TO_ONE = ("optimization_barrier", "mooncake_in_order")
 # One op that sums no more terms than this loses about as little as rounding its result does.
 _FEW_TERMS = 4
-# Products read a residual stream at every layer, so in float32 it would cost memory traffic. It may add this often.
+# A partial sum that a product reads, as a residual stream's is at every layer, is in memory, where float32 would cost
+# traffic. It is widened only if it is added to more often than this.
 _MOST_STREAM_ADDITIONS = 256
 
 
@@ -68,41 +67,44 @@ def ends(op: Op, nest: Nest) -> tuple[dict[int, Atom], dict[int, Atom]]:
     return dict(zip(nest.carried, op.outputs)), dict(enumerate(op.outputs[: len(nest.carried)]))
 
 
-@dataclasses.dataclass
-class _Tally:
-    additions: float = 0
-    products: int = 0  # how many of its values are read by products
+def _read_by_products(program: Program) -> set[Atom]:
+    if _read_by_products not in program.memo:
+        found = program.memo[_read_by_products] = set[Atom]()
+        for op in reversed(program.ops):
+            if op.name in PRODUCTS or (op.name in ("reshape", "transpose") and op.outputs[0] in found):
+                found.update(op.inputs)
+            elif (nest := Nest.of(op)) is not None:
+                for index, atom in ends(op, nest)[0].items():
+                    found.update(atom for body in nest.bodies if body.inputs[index] in _read_by_products(body))
+    return program.memo[_read_by_products]
 
 
 class Accumulators:
     """The accumulators of a program, as disjoint sets of its variables."""
 
     @staticmethod
-    def of(program: Program, linear: Sequence[bool]) -> Accumulators:
-        """``linear`` marks the inputs that are cotangents."""
-        key = (Accumulators, *linear)
+    def of(program: Program, linear: Sequence[bool], streams: bool) -> Accumulators:
+        """``linear`` marks the inputs that are cotangents. Only with ``streams`` do those count that products read."""
+        key = (Accumulators, streams, *linear)
         if key not in program.memo:
-            program.memo[key] = Accumulators(program, linear)
+            program.memo[key] = Accumulators(program, linear, streams)
         return program.memo[key]
 
-    def __init__(self, program: Program, linear: Sequence[bool]) -> None:
-        self.program = program
+    def __init__(self, program: Program, linear: Sequence[bool], streams: bool) -> None:
+        self.program, self._streams = program, streams
         self.members: set[Op] = set()  # the ops that add, scale or move an accumulator's values
         self.nests: dict[Op, tuple[Nest, list[Accumulators]]] = {}
         self._linear: set[Atom] = {var for var, flag in zip(program.inputs, linear, strict=True) if flag}
+        self._left_out = set() if streams else _read_by_products(program)
         self._parents: dict[Atom, Atom] = {}
-        self._tallies: dict[Atom, _Tally] = collections.defaultdict(_Tally)
-        multiplied: set[Atom] = set()
+        self._additions: dict[Atom, float] = {}
         for op in program.ops:
             if not self._linear.isdisjoint(op.inputs):
                 self._include(op)
-                multiplied.update(op.inputs if op.name in PRODUCTS else ())
-        for atom in multiplied:
-            self._join([atom], products=1)
 
     def containing(self, atom: Atom) -> Atom | None:
         """The variable that stands for the accumulator of ``atom``, if it is in one."""
-        if atom not in self._linear or not is_half(atom.aval):
+        if atom not in self._linear or not is_half(atom.aval) or atom in self._left_out:
             return None
         while (parent := self._parents.get(atom)) is not None:
             self._parents[atom] = self._parents.get(parent, parent)
@@ -110,15 +112,12 @@ class Accumulators:
         return atom
 
     def is_long(self, accumulator: Atom) -> bool:
-        tally = self._tallies[accumulator]
-        return tally.additions > (1 if tally.products <= 1 else _MOST_STREAM_ADDITIONS)
+        return self._additions.get(accumulator, 0) > (_MOST_STREAM_ADDITIONS if self._streams else 1)
 
-    def _join(self, atoms: Sequence[Atom], additions: float = 0, products: int = 0) -> None:
+    def _join(self, atoms: Sequence[Atom], additions: float = 0) -> None:
         roots = [root for root in dict.fromkeys(map(self.containing, atoms)) if root is not None]
         if roots:
-            tallies = [self._tallies.pop(root, _Tally()) for root in roots]
-            additions += sum(tally.additions for tally in tallies)
-            self._tallies[roots[0]] = _Tally(additions, products + sum(tally.products for tally in tallies))
+            self._additions[roots[0]] = additions + sum(self._additions.pop(root, 0) for root in roots)
             self._parents.update(dict.fromkeys(roots[1:], roots[0]))
 
     def _include(self, op: Op) -> None:
@@ -139,12 +138,12 @@ class Accumulators:
             is_few = isinstance(terms, int) and terms <= _FEW_TERMS
             self._join([*buffers, *op.outputs], len(buffers) if is_few else math.inf)
             self.members.add(op)
-        elif op.name in _ADDITIONS or _only_scales_or_moves(op):
-            self._join([*op.inputs, *op.outputs], op.name in _ADDITIONS)
+        elif op.name in ADDITIONS or _only_scales_or_moves(op):
+            self._join([*op.inputs, *op.outputs], op.name in ADDITIONS)
             self.members.add(op)
 
     def _include_nest(self, op: Op, nest: Nest) -> None:
-        bodies = _within(nest, [atom in self._linear for atom in op.inputs[nest.first :]])
+        bodies = _within(nest, [atom in self._linear for atom in op.inputs[nest.first :]], self._streams)
         self.nests[op] = nest, bodies
         inputs, outputs = ends(op, nest)
         for body in bodies:
@@ -157,8 +156,8 @@ class Accumulators:
         for body in bodies:
             entering, leaving = body._meeting(body.program.inputs, inputs), body._meeting(body.program.outputs, outputs)
             for root in entering | leaving:
-                tally, times = body._tallies[root], steps if root in entering and root in leaving else 1
-                self._join([*entering.get(root, ()), *leaving.get(root, ())], times * tally.additions, tally.products)
+                additions = body._additions.get(root, 0) * (steps if root in entering and root in leaving else 1)
+                self._join([*entering.get(root, ()), *leaving.get(root, ())], additions)
 
     def _meeting(self, atoms: Sequence[Atom], outside: Mapping[int, Atom]) -> dict[Atom, list[Atom]]:
         """For each accumulator among ``atoms``, the values outside the program that belong to it."""
@@ -169,10 +168,10 @@ class Accumulators:
         return found
 
 
-def _within(nest: Nest, linear: list[bool]) -> list[Accumulators]:
+def _within(nest: Nest, linear: list[bool], streams: bool) -> list[Accumulators]:
     """Those of each body. A loop's carry is a cotangent if it becomes one at any step."""
     while True:
-        found = [Accumulators.of(body, linear) for body in nest.bodies]
+        found = [Accumulators.of(body, linear, streams) for body in nest.bodies]
         results = zip(nest.carried or (), nest.bodies[0].outputs)
         more = [index for index, atom in results if atom in found[0]._linear and not linear[index]]
         if not more:

@@ -18,7 +18,7 @@ from ..program.costs import inner_programs
 from ..program.ir import Atom, Op, Program, Var, splice
 from ..program.nests import in_dtype_of
 from ..program.stage import stage
-from .accumulators import ONE_TO_ONE, Accumulators, ends
+from .accumulators import ADDITIONS, ONE_TO_ONE, Accumulators, ends
 from .context import RecentCache
 from .cotangents import is_half, on_mesh_of
 from .derivatives import Adjoint
@@ -31,8 +31,9 @@ def with_float32_sums(adjoint: Adjoint) -> Adjoint:
     if not _has_halves(reverse):
         return adjoint
     linear = [False] * len(adjoint.residuals) + [True] * len(adjoint.seeds)
-    widened = _widened(Accumulators.of(reverse, linear), {}, {})
-    return adjoint if widened is reverse else dataclasses.replace(adjoint, reverse=widened)
+    for streams in (True, False):
+        reverse = _widened(Accumulators.of(reverse, linear, streams), {}, {})
+    return adjoint if reverse is adjoint.reverse else dataclasses.replace(adjoint, reverse=reverse)
 
 
 def _has_halves(program: Program) -> bool:
@@ -63,8 +64,9 @@ def _widened(found: Accumulators, wide_inputs: Mapping[int, bool], wide_outputs:
             _add_nest(copy, op, found, is_wide)
         elif op.name in ONE_TO_ONE and any(map(is_wide, op.outputs)):
             copy.add(op, list(map(is_wide, op.outputs)), op.bind)
-        elif op in found.members and is_wide(op.outputs[0]):
+        elif op in found.members and any(map(is_wide, [*op.outputs, *(op.inputs if op.name in ADDITIONS else ())])):
             copy.add(op, [is_half(atom.aval) for atom in op.inputs], functools.partial(_in_float32, op))
+            copy.round([var for var in op.outputs if not is_wide(var)], op.source)
         elif op.name == "convert_element_type" and is_wide(op.inputs[0]):  # a float32 weight's gradient is not rounded
             copy.add(op, [True], op.bind)
         else:
@@ -122,6 +124,12 @@ class _Copy:
                 conversion = _staged(functools.partial(in_dtype_of, aval=aval), [other], aval)
             (self._names[atom, is_wide],) = splice(self.ops, conversion, [other], source)
         return self._names[atom, is_wide]
+
+    def round(self, variables: Sequence[Var], source: Any) -> None:
+        """Let go of the wide form of these, so that only the narrow one need be in memory."""
+        for var in variables:
+            self.read(var, False, source)
+            del self._names[var, True]
 
     def keep(self, op: Op) -> None:
         self.ops.append(op.rewired([self.read(atom, False, op.source) for atom in op.inputs], op.outputs))

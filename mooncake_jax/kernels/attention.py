@@ -102,15 +102,16 @@ def attention_pullback(
     Only the queries that are `live` count, `(batch, heads, queries, 1)`: the others may be NaN.
     """
 
-    def pull_back(tile: Tile, inputs: Inputs, peak: Array, dmixed: Array, mean_slope: Array, live: Any) -> Any:
+    def pull_back(tile: Tile, inputs: Inputs, rows: Sequence[Array], dmixed: Array, live: Any) -> Any:
+        peak, mean_slope, certain = map(tile.rows, rows)
         query, key, dmixed = tile.rows(inputs.query) * scoring.scale, tile.keys(inputs.key), tile.rows(dmixed)
         products = query @ key.mT
         scores, mask = _scores(tile, products, inputs, scoring)
-        weights = shared_decay(scores - tile.rows(peak))
+        weights = shared_decay(scores - peak)
         if live is not None:
             weights = jnp.where(tile.rows(live), weights, 0)
         dweights = _dropped(tile, dmixed @ tile.keys(inputs.value).mT, inputs)
-        dscores = weights * (dweights - tile.rows(mean_slope))
+        dscores = jnp.where(weights > certain, 0, weights) * (dweights - mean_slope)
         dproducts = dscores if scoring.cap is None else dscores * (scoring.cap * tanh_slope(products))
         if mask is not None:
             dscores, dproducts = jnp.where(mask, dscores, 0), jnp.where(mask, dproducts, 0)
@@ -128,7 +129,10 @@ def attention_pullback(
         query, dmixed, mean_slope = (jnp.where(live, a, 0) for a in (inputs.query, dmixed, mean_slope))
         inputs = inputs._replace(query=query)
     sums_like = (inputs.key.mT, inputs.value.mT, inputs.bias if by_bias else None)
-    arrays = (inputs, saved.peak, dmixed, mean_slope, live)
+    # A key with all of a query's weight has no slope. The difference above would leave its rounding, for a large key
+    # to magnify.
+    certain = jnp.where(saved.total == 1, 0.5, np.inf).astype(out.dtype)
+    arrays = (inputs, (saved.peak, mean_slope, certain), dmixed, live)
     dquery, (dkey, dvalue, dbias) = over_tiles(pull_back, saved.skipped, inputs.scores_shape, arrays, sums_like)
     return tuple(d if d is None else d.astype(a.dtype) for d, a in zip((dquery, dkey.mT, dvalue.mT, dbias), originals))
 

@@ -1,11 +1,12 @@
 """Which values may be computed a second time, given that XLA may round the two differently.
 
 XLA fuses each copy of an expression in its own way, and contracts ``a * b + c`` where it can. So a *copy* may differ
-from its original in the last bit. That is harmless in a smooth factor, and wrong by any amount in three places:
+from its original in the last bit. That is harmless in a smooth factor, and wrong by any amount in four places:
 
 - A discrete result: ``y >= y.max()`` drops winners.
 - A cancellation against a saved value that came from the original: ``y - y.max()`` is no longer 0.
 - The exponential of a contracted sum: ``exp(c * x - peak)`` no longer adds up to its saved total.
+- A value that a softmax weighs. Its pullback subtracts two uses of the value, and a low temperature magnifies the rest.
 
 The one discrete result that may come from an inexact copy is a pullback's test against a constant, as in ``relu``.
 The function is continuous there, so within rounding of the kink either slope is right.
@@ -101,8 +102,11 @@ def must_save(forward: Program, repeated: Collection[Op], reverse: Program, seed
     Empty if that would be safe. The two programs share their variables.
     """
     fusion, errors, unsafe = Fusion.of(forward), _Errors(), set[Atom]()
+    weights = _softmax_weights(forward)
     for number, op in enumerate(forward.ops):
         own, seen = errors.reaching(op.inputs)
+        if op.name == "mul" and not weights.isdisjoint(op.inputs):
+            unsafe.update(atom for atom in op.inputs if atom not in weights and errors.reaching([atom])[0])
         if op not in repeated:
             # A product mixes so many rounded terms that its result cannot tie with one of them.
             errors.record(op, 0, 0 if op.name in PRODUCTS else own | seen)
@@ -115,6 +119,21 @@ def must_save(forward: Program, repeated: Collection[Op], reverse: Program, seed
             errors.record(op, own if fusion.is_repeatable(op) else own | 1 << number, seen)
     # Saving those may let the caller copy less, so that the pullback's own operands are exact by then.
     return unsafe or _misread(reverse, seeds, errors)
+
+
+def _softmax_weights(program: Program) -> set[Atom]:
+    """The exponentials that are summed, and their quotients."""
+    summed: set[Atom] = set()
+    for op in reversed(program.ops):
+        if op.name == "reduce_sum" or (op.name in ("convert_element_type", "select_n") and op.outputs[0] in summed):
+            summed.update(op.inputs)
+    weights: set[Atom] = set()
+    for op in program.ops:
+        is_softmax = any({"exp", "reduce_sum"} <= {inner.name for inner in body.ops} for body in _bodies(op))
+        is_derived = not weights.isdisjoint(op.inputs) and (op.name == "div" or only_moves(op))
+        if is_softmax or is_derived or (op.name == "exp" and op.outputs[0] in summed):
+            weights.update(op.outputs)
+    return weights
 
 
 class _Errors:

@@ -27,7 +27,22 @@ def in_place(x):
     return lax.fori_loop(1, 5, lambda i, y: y.at[i].set(jnp.sin(y[i - 1]) * y[i]), x)
 
 
+def projected(w, xs):
+    return lax.scan(lambda h, x: (jnp.tanh(h + x @ w), None), xs[0], xs)[0]
+
+
+def ragged(table, count):
+    """An inner loop of unknown length reads a large array that the outer one changes."""
+
+    def row(i, table):
+        return table.at[i].set(lax.fori_loop(0, i % count, lambda k, y: jnp.sin(y + table[k]), table[i]))
+
+    return lax.fori_loop(0, 4, row, table)[:4]
+
+
 RECORDS = [
+    Record("scan", projected, [(normal(3, 3), normal(4, 3))], label="hoisted"),
+    Record("scan", ragged, [(normal(512), np.int32(3))], label="flattened", jax_differentiates=False),
     Record("cond", branches, [(X, normal(3, seed=1), np.int32(1))]),
     Record("scan unmasked", recurrent, [(normal(32), normal(32, 32) / 6, normal(3, 32))]),
     Record("scan mooncake_in_order mooncake_cpu_form", in_place, [(complex_normal(64),)]),

@@ -151,6 +151,8 @@ class _Match:
         return (
             all(is_large_real(view.atom, 1) for view in (roles.query, roles.key, roles.value))
             and kernels.is_worth_tiling(self.frame.size, *self.lengths, depth, is_masked=is_masked)
+            # Moved in front of the product, a factor could overflow float16.
+            and not (self.query_factors and roles.query.atom.aval.dtype == np.float16)
             and all(roles.key_axis not in view.span for view, _ in self.query_factors)
             and all(mesh_axes is None or axis == roles.batch_axis for mesh_axes, axis in partitions)
         )
