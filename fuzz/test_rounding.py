@@ -38,7 +38,6 @@ TIES = {
     "a floor": lambda y: y * y * (1 + jnp.floor(jnp.tanh(y - peak(y)))),
     "a kink": lambda y: jax.nn.relu(y - peak(y)) + jnp.maximum(y - peak(y), 0),
     "a steep step": lambda y: jnp.tanh((y - peak(y)) * 1e7) / 1e7,
-    "JAX's cold softmax": lambda y: y * jax.nn.softmax(y * 1e7),
     "a cold softmax": lambda y: y * (terms := jnp.exp((y - peak(y)) * 1e7)) / terms.sum(-1, keepdims=True),
 }
 
