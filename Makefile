@@ -4,13 +4,21 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --dist worksteal
 
-.PHONY: demo test integration lint bench clean
+.PHONY: demo test optimised fuzz integration lint bench clean
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/has-test
 	$(PYTEST) tests $(ARGS)
+
+# As users run: XLA's optimisations on, and one device.
+optimised: $(VENV)/has-test
+	$(PYTEST) fuzz $(ARGS)
+
+MINUTES ?= 20
+fuzz: $(VENV)/has-test
+	$(BIN)/python -m fuzz --minutes $(MINUTES) $(ARGS)
 
 integration: $(VENV)/has-integration
 	$(PYTEST) integration $(ARGS)
