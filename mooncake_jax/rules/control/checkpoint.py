@@ -1,50 +1,109 @@
 """``jax.checkpoint``: the reverse pass computes again what the policy does not let the forward pass save."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import jax
 
-from ...engine.activity import dependencies
+from ... import _compat
+from ...engine.activity import active_variables, dependencies
 from ...engine.context import Context
-from ...engine.recompute import recompute
+from ...engine.cotangents import zeros
+from ...engine.derivatives import Adjoint
 from ...engine.registry import built_in
 from ...engine.site import Site
-from ...program.ir import Op
+from ...program.ir import Atom, Op, Program, rename, splice
 from ...program.read import program_of
+from ...program.stage import stage
+from .policies import CHECKPOINT, Policy, holds_checkpoint, in_force, under_policy, verdict
+from .splitting import Split, Splitter
 
 
 def _through_body(op: Op, context: Context) -> Sequence[int]:
     return dependencies(program_of(op.params["jaxpr"]), context)
 
 
-def _is_saved(op: Op, policy: Callable[..., Any] | None) -> bool:
-    # An extreme is compared with its operand, which may round differently if only that is computed again.
-    if policy is None or op.name in ("reduce_max", "reduce_min"):
-        return False
-    if op.body is not None:
-        return any(_is_saved(inner, policy) for inner in op.body.ops)
-    verdict = policy(op.eqn.primitive, *(atom.aval for atom in op.inputs), **op.params)
-    # Offloading policies answer with markers. What they would move to the host is saved where it is.
-    return bool(verdict) and type(verdict).__name__ != "RecomputeType"
-
-
-@built_in("reverse", "remat2", masks=True, dependencies=_through_body)
+@built_in("reverse", CHECKPOINT, masks=True, dependencies=_through_body)
 def checkpoint_reverse(site: Site) -> Callable[..., Any]:
-    adjoint = site.adjoint(program_of(site.params["jaxpr"]), site.active, site.cotangents or ())
-    if site.context.linear:  # recomputing would tie the residuals to the tangents
+    body, policy = program_of(site.params["jaxpr"]), in_force(site.params["policy"], site.context)
+    if policy is not None and any(map(holds_checkpoint, body.ops)):
+        site.context = under_policy(site.context, policy)
+    adjoint = site.adjoint(body, site.active, site.cotangents or ())
+    # On a tangent, recomputing would tie the residuals to it.
+    if site.context.linear or policy is jax.checkpoint_policies.everything_saveable:
         return adjoint.as_rule()
-    policy, barrier = site.params["policy"], site.params["prevent_cse"]
-    barrier = any(barrier) if isinstance(barrier, tuple) else barrier
+    split = _split(adjoint, policy, site.context)
+    held = _behind_barrier(split, site.params["prevent_cse"])
+
+    def rule(*args: Any) -> Any:
+        outputs, saved = split.run_first(*args)
+
+        def pullback(cotangents: Any) -> Any:
+            given, seeds = [*(args[index] for index in split.reads), *saved], jax.tree.leaves(cotangents)
+            if held:
+                values = _compat.optimization_barrier([*(given[index] for index in held), *seeds])
+                replaced, seeds = dict(zip(held, values)), values[len(held) :]
+                given = [replaced.get(index, value) for index, value in enumerate(given)]
+            return adjoint.run_reverse(split.replay.run(*given), seeds)
+
+        return outputs[: adjoint.output_count], pullback
+
+    return rule
+
+
+def _split(adjoint: Adjoint, policy: Policy | None, context: Context) -> Split:
+    """The forward pass, and a replay that gives the residuals."""
     # The policy knows the user's ops, and not what a fast rule has put in their place.
-    saved = {result for step in adjoint.steps if _is_saved(step.op, policy) for result in step.results}
-    may_repeat = lambda op: saved.isdisjoint(op.outputs) and not _is_saved(op, policy)
-    return recompute(adjoint, may_repeat, barrier=barrier).as_rule()
+    verdicts = ((step, verdict(policy, step.op)) for step in adjoint.steps if not step.op.has_jaxprs)
+    chosen = {result: found for step, found in verdicts if found for result in step.results}
+    program = Program(adjoint.forward.inputs, adjoint.forward.ops, [*adjoint.outputs, *adjoint.residuals])
+    wanted = [index >= adjoint.output_count for index in range(len(program.outputs))]
+    return Splitter(policy, context).program(program, wanted, chosen=chosen)
 
 
-@built_in("forward", "remat2", dependencies=_through_body)
+def _behind_barrier(split: Split, prevent_cse: bool | Sequence[bool]) -> list[int]:
+    """The inputs of the replay that wait for the cotangents, so that XLA cannot merge it with the first pass."""
+    read = {atom for op in split.replay.ops for atom in op.inputs}
+    if isinstance(prevent_cse, bool):
+        flags = [prevent_cse] * len(split.replay.inputs)
+    else:
+        flags = [*(prevent_cse[index] for index in split.reads), *[True] * len(split.saved)]
+    return [index for index, (var, flag) in enumerate(zip(split.replay.inputs, flags)) if flag and var in read]
+
+
+@built_in("forward", CHECKPOINT, dependencies=_through_body)
 def checkpoint_forward(site: Site) -> Callable[..., Any]:
     """Still a checkpoint, for the sake of a reverse pass over this one."""
     rule = site.pushforward(program_of(site.params["jaxpr"]), site.active, site.wanted).as_rule()
     prevent_cse = site.params["prevent_cse"]
-    return jax.checkpoint(rule, policy=site.params["policy"], prevent_cse=prevent_cse is not False)
+    flags = prevent_cse if isinstance(prevent_cse, bool) else (tuple(prevent_cse), True)
+    return jax.checkpoint(rule, policy=site.params["policy"], prevent_cse=flags)
+
+
+def with_policies_applied(program: Program, primal_count: int, context: Context) -> Program:
+    """A pushforward in which each op that holds a policy is two: one that reads no tangent, and saves for the other."""
+    chosen = {op for op in program.ops if not op.has_effects and holds_checkpoint(op, with_policy=True)}
+    if not chosen:
+        return program
+    is_tangent = [index >= primal_count for index in range(len(program.inputs))]
+    tangents = active_variables(program, is_tangent, context.replace(linear=True))
+    splitter = Splitter(None, context, takes_policies=True)
+    ops: list[Op] = []
+    names: dict[Atom, Atom] = {}
+    for op in program.ops:
+        late, used = (tuple(atom in tangents for atom in atoms) for atoms in (op.inputs, op.outputs))
+        split = splitter.op(op, used, late) if op in chosen and any(used) else None
+        if split is None:
+            ops.extend(rename([op], names))
+            continue
+
+        def both(*args: Any, split: Split = split, late: Sequence[bool] = late) -> Any:
+            outputs, saved = split.run_first(*(zeros(jax.typeof(x)) if flag else x for x, flag in zip(args, late)))
+            return outputs, split.run_replay(args, saved)
+
+        with op.eqn.ctx.manager:
+            halves, _ = stage(both, *(atom.aval for atom in op.inputs), inline=False)
+        results = splice(ops, halves, [names.get(atom, atom) for atom in op.inputs])
+        names.update(zip([*op.outputs, *compress(op.outputs, used)], results))
+    return Program(program.inputs, ops, [names.get(atom, atom) for atom in program.outputs]).pruned()

@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 def _through_body(op: Op, context: Context) -> Sequence[int]:
     with op.eqn.ctx.manager:  # reading a loop in the body may trace, and so need the mesh's axes
-        return _inside(op, lambda: dependencies(program_of(op.params["jaxpr"]), context))
+        return inside(op, lambda: dependencies(program_of(op.params["jaxpr"]), context))
 
 
 def _mapped(site: Site, function: Callable[..., Any], in_specs: Sequence[Any], out_specs: Any) -> Callable[..., Any]:
@@ -35,7 +35,7 @@ def _mapped(site: Site, function: Callable[..., Any], in_specs: Sequence[Any], o
     return jax.jit(mapped) if site.context.eager else mapped
 
 
-def _inside(op: Op, function: Callable[..., T], specs: Sequence[Any] = (), *avals: Any) -> T:
+def inside(op: Op, function: Callable[..., T], specs: Sequence[Any] = (), *avals: Any) -> T:
     """What ``function`` returns when it is traced where the body was, with the mesh's axes in scope."""
     found: list[T] = []
     probe = _compat.shard_map_like(op.params, lambda *args: found.append(function(*args)), tuple(specs), None)
@@ -44,8 +44,8 @@ def _inside(op: Op, function: Callable[..., T], specs: Sequence[Any] = (), *aval
     return found[0]
 
 
-def _manual_axes(site: Site) -> list[Any]:
-    return [axis for axis in site.params["mesh"].axis_names if axis in site.params["newly_manual_axes"]]
+def _manual_axes(params: Any) -> list[Any]:
+    return [axis for axis in params["mesh"].axis_names if axis in params["newly_manual_axes"]]
 
 
 def _copied_over(site: Site, spec: Any) -> tuple[Any, ...]:
@@ -53,13 +53,13 @@ def _copied_over(site: Site, spec: Any) -> tuple[Any, ...]:
     if site.params["check_vma"]:
         return ()
     named = {*jax.tree.leaves(spec.partitions), *spec.unreduced}
-    return tuple(axis for axis in _manual_axes(site) if axis not in named)
+    return tuple(axis for axis in _manual_axes(site.params) if axis not in named)
 
 
-def _stacked_spec(site: Site, aval: Aval) -> Any:
+def stacked_spec(params: Any, aval: Aval) -> Any:
     """How to keep a value of the body for the reverse pass: each device's own, along a new leading axis."""
-    axes, kind = _manual_axes(site), aval.mat
-    if not site.params["check_vma"]:
+    axes, kind = _manual_axes(params), aval.mat
+    if not params["check_vma"]:
         return jax.P(tuple(axes))
     varying = tuple(axis for axis in axes if axis in kind.varying)
     return jax.P(varying or None, unreduced=kind.unreduced & set(axes), reduced=kind.reduced & set(axes))
@@ -98,9 +98,9 @@ def shard_map_reverse(site: Site) -> Callable[..., Any]:
         require_true_types(site, typed)
         return with_float32_sums(site.adjoint(typed, site.active, form_of(local_seeds(cotangents))))
 
-    adjoint = _inside(site.op, derive, [seed_specs], _traced_forms(prepared, given_forms))
+    adjoint = inside(site.op, derive, [seed_specs], _traced_forms(prepared, given_forms))
     kept_specs = [in_specs[index] for index in adjoint.kept]
-    saved_specs = [_stacked_spec(site, var.aval) for var in adjoint.saved]
+    saved_specs = [stacked_spec(site.params, var.aval) for var in adjoint.saved]
 
     def forward(*args: Any) -> Any:
         outputs, residuals = adjoint.run_forward(*args)
@@ -133,7 +133,7 @@ def _traced_forms(function: Callable[..., Any], forms: Any) -> Any:
 @built_in("forward", "shard_map", dependencies=_through_body)
 def shard_map_forward(site: Site) -> Callable[..., Any]:
     body = program_of(site.params["jaxpr"])
-    pushforward = _inside(site.op, lambda: site.pushforward(with_true_types(body), site.active, site.wanted))
+    pushforward = inside(site.op, lambda: site.pushforward(with_true_types(body), site.active, site.wanted))
 
     def with_tangents(specs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         return list(specs), [spec.to_tangent_spec() for spec in specs]
