@@ -25,10 +25,16 @@ from ...program.ir import Atom, Op, Program
 from ...program.patterns import Graph, Rewrite
 from ...program.read import program_of
 from .axes import Labels, forwards
+from .iterative import derivative_solvers
+from .solver_settings import Settings, settings_of
 
 
 def _groups(op: Op, operands: Sequence[Any]) -> list[Sequence[Any]]:
-    ends = [0, *itertools.accumulate(op.params["const_lengths"]), len(operands)]
+    return _split(op.params, operands)
+
+
+def _split(params: Any, operands: Sequence[Any]) -> list[Sequence[Any]]:
+    ends = [0, *itertools.accumulate(params["const_lengths"]), len(operands)]
     return [operands[start:end] for start, end in itertools.pairwise(ends)]
 
 
@@ -44,6 +50,24 @@ def _matvec(site: Site) -> Program:
     return program_of(site.params["jaxprs"].matvec)
 
 
+def _settings(site: Site) -> Settings | None:
+    return settings_of(site.params["jaxprs"], len(_groups(site.op, site.active)[-1]))
+
+
+def _for_derivatives(site: Site, args: Sequence[Any]) -> tuple[Sequence[Any], Any]:
+    """The constants and the parameters with which to solve for a tangent."""
+    groups, settings = _groups(site.op, args), _settings(site)
+    return (args[: -len(groups[-1])], site.params) if settings is None else derivative_solvers(site, settings, groups)
+
+
+def _is_linear(site: Site) -> bool:
+    """Whether the tangent reaches only ``b``, or also the start and the threshold of an iteration on it."""
+    matvec, vecmat, solve, transpose_solve, b = _groups(site.op, site.active)
+    settings = _settings(site)
+    read = [*solve, *transpose_solve] if settings is None else [solve[index] for index in settings.reads]
+    return not any([*matvec, *vecmat, *read, *site.wanted[len(b) :]])
+
+
 @built_in("forward", "custom_linear_solve", dependencies=_dependencies)
 def linear_solve_forward(site: Site) -> Callable[..., Any]:
     moving, *_, b_active = _groups(site.op, site.active)
@@ -56,7 +80,8 @@ def linear_solve_forward(site: Site) -> Callable[..., Any]:
         _, moved = matvec.run([*primals[: len(moving)], *results[:count]], d_operator)
         db = [zero_tangent(aval) if t is None else t for t, aval in zip(db, site.avals[-count:])]
         rhs = [t if change is None else t - change for t, change in zip(db, moved)]
-        pushed = site.bind(*_compat.match_varying_axes(*primals[:-count], *rhs))
+        consts, params = _for_derivatives(site, primals)
+        pushed = site.op.eqn.primitive.bind(*_compat.match_varying_axes(*consts, *rhs), **params)
         return results, [*pushed[:count], *[None] * (len(results) - count)]
 
     return rule
@@ -66,7 +91,7 @@ def linear_solve_forward(site: Site) -> Callable[..., Any]:
 def linear_solve_reverse(site: Site) -> Callable[..., Any]:
     moving, *_, b_active = _groups(site.op, site.active)
     count = len(b_active)
-    if site.context.linear and (any(site.active[:-count]) or any(site.wanted[count:])):
+    if site.context.linear and not _is_linear(site):
         raise contract.not_linear(site)
     if site.params["jaxprs"].transpose_solve is None:
         raise RuleError(
@@ -136,13 +161,13 @@ def _behind(atom: Atom, graph: Graph) -> tuple[Atom, list[int]]:
 
 
 def _solve_transposed(site: Site, args: Sequence[Any], rhs: Sequence[Any]) -> Sequence[Any]:
-    matvec, vecmat, solve, transpose_solve, _ = _groups(site.op, args)
-    jaxprs = site.params["jaxprs"]
     if _is_positive_solve(site.op) and jnp.iscomplexobj(rhs[0]):  # it is declared symmetric, but is Hermitian
         return [jnp.conj(site.bind(*_compat.match_varying_axes(*args[:-1], jnp.conj(rhs[0])))[0])]
+    consts, params = _for_derivatives(site, args)
+    matvec, vecmat, solve, transpose_solve, _ = _split(params, consts)
     operands = _compat.match_varying_axes(*vecmat, *matvec, *transpose_solve, *solve, *rhs)
-    params = {"const_lengths": site.params["const_lengths"].transpose(), "jaxprs": jaxprs.transpose()}
-    return site.op.eqn.primitive.bind(*operands, **params)[: len(rhs)]
+    transposed = {name: params[name].transpose() for name in ("const_lengths", "jaxprs")}
+    return site.op.eqn.primitive.bind(*operands, **transposed)[: len(rhs)]
 
 
 def _used_systems(site: Site, cotangents: Sequence[Cotangent]) -> list[Any]:
