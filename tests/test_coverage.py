@@ -27,7 +27,6 @@ EXCUSED = {
         "to_edtype from_edtype new_box box_get box_set new_log log_extend log_read"
     ),
 }
-SPARSE = ("bcoo_", "bcsr_", "coo_", "csr_", "spsolve", "todense")  # borrowed: a library that ships with JAX
 
 
 def differentiable():
@@ -48,7 +47,7 @@ def excused():
 def test_every_primitive_that_jax_differentiates_has_our_rule():
     # Those on references are rewritten before any rule is looked for.
     ours = {*registry.BUILT_IN._rules, *refs._HANDLERS}
-    missing = {name for name in differentiable() - ours - excused() if not name.startswith((*SPARSE, "mooncake_"))}
+    missing = {name for name in differentiable() - ours - excused() if not name.startswith("mooncake_")}
     assert missing == set()
 
 

@@ -22,6 +22,9 @@ WITHOUT_RECORDS = {
         "vary_unreduced_cast vary_unreduced_cast_p reduced_vary_cast reduced_vary_cast_p"
     ),
     "kernels/test_exponentials.py": "mooncake_quick",
+    "rules/test_sparse.py": (
+        "coo_todense coo_fromdense coo_matvec coo_matmat csr_todense csr_fromdense csr_matvec csr_matmat spsolve"
+    ),
     "rules/test_wrappers.py": (
         "composite custom_partitioning program_order run_state xla_metadata_call "
         "custom_lin call_hi_primitive_linearized"

@@ -19,6 +19,7 @@ from . import indexing
 from . import convolution
 from . import windows
 from . import linalg
+from . import sparse
 from . import placement
 from . import collectives
 from . import control
