@@ -102,6 +102,28 @@ def test_cold_attention(scale, biased):
     assert_as_accurate_as_jax(loss, *normal(*[(4, 256, 24)] * 3, 256), rule="tiled_attention")
 
 
+@pytest.mark.parametrize(("shape", "window", "groups"), [((4, 16, 16), (3, 3), 1), ((4, 12, 30), (1, 5), 2)])
+def test_a_relu_on_a_blank_background(shape, window, groups):
+    def loss(x, w, bias):
+        layout = ("NHWC", "HWIO", "NHWC")
+        return jax.nn.relu(lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, layout, groups) + bias).sum()
+
+    x, w = normal((*shape, 128 * groups), (*window, 128, 128 * groups))
+    x[:, 3:10, 2:11, :128] = 0
+    args = x, w, np.zeros(128 * groups, "float32")
+    assert "output by winograd" in str(mj.explain(loss, *args, argnums=1))
+    assert_as_accurate_as_jax(loss, *args, floor=1e-4)
+
+
+def test_an_element_that_is_compared_with_its_array():
+    def loss(x, a, b):
+        y = x * a + jnp.tanh(x) * b
+        tops = [lax.dynamic_index_in_dim(y, index) for index in jnp.argsort(y)[:8]]
+        return sum(jnp.where(y == top, y * y, 0).sum() for top in tops)
+
+    assert_as_accurate_as_jax(loss, *normal(200, 200, 200))
+
+
 def test_float16_division_by_a_root():
     x, s = normal((64, 130), (64, 1))
     loss = lambda x, s: (x / jnp.sqrt(s)).astype("float32").sum()

@@ -6,6 +6,7 @@ import abc
 import functools
 import operator
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -51,16 +52,16 @@ class Formulation(abc.ABC):
         """The part of reading the input that is no more than a copy."""
         return pad_input(g, x)
 
-    def read(self, g: Geometry, x: Array) -> Array:
+    def read(self, g: Geometry, x: Array) -> Any:
         """The result of ``pad`` as ``output`` and ``correlate`` want it."""
         return x
 
     @abc.abstractmethod
-    def output(self, g: Geometry, x: Array, w: Array) -> Array:
+    def output(self, g: Geometry, x: Any, w: Array) -> Array:
         """The convolution, from the results of ``read`` and ``prepare``."""
 
     @abc.abstractmethod
-    def correlate(self, g: Geometry, x: Array, dy: Array) -> Array:
+    def correlate(self, g: Geometry, x: Any, dy: Array) -> Array:
         """A form of the filter gradient that may be summed over chunks, from the result of ``read``."""
 
     def finish(self, g: Geometry, correlation: Array) -> Array:

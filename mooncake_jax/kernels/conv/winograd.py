@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from ..fusion import apart
 from . import costs
@@ -80,23 +80,38 @@ class Winograd(Formulation):
         steps = zip(self._tiles(g), self._counts(g), g.windows)
         return pad_input(g, x, [tile * (count + ceil_div(window - 1, tile)) for tile, count, window in steps])
 
-    def read(self, g: Geometry, x: Array) -> Array:
-        return self._evaluate(g, x, [t.input for t in self._transforms(g)])
+    def read(self, g: Geometry, x: Array) -> tuple[Array, Array | None]:
+        """The values at the points, and ``_occupied``. An input gradient, which no kink follows, does without that."""
+        values = self._evaluate(g, x, [t.input for t in self._transforms(g)])
+        return values, None if self.swapped else self._occupied(g, x)
 
-    def output(self, g: Geometry, x: Array, w: Array) -> Array:
+    def _occupied(self, g: Geometry, x: Array) -> Array:
+        """For each output and group, 0 if its window holds only zeros, and otherwise 1.
+
+        The rest of the tile would leave its rounding there, and on a blank background a ``relu`` would take that
+        for a positive input.
+        """
+        found = abs(x).sum(-1)
+        for axis, (tile, count, window) in enumerate(zip(self._tiles(g), self._counts(g), g.windows), 1):
+            found = total(lax.slice_in_dim(found, tap, tap + tile * count, axis=axis) for tap in range(window))
+        return (found != 0).astype(x.dtype)
+
+    def output(self, g: Geometry, x: tuple[Array, Array | None], w: Array) -> Array:
+        values, occupied = x
         matrices = [t.output for t in self._transforms(g)]
-        y = move_axes(matmul(x, w, transpose_b=self.swapped), 1, 2).reshape(
+        y = move_axes(matmul(values, w, transpose_b=self.swapped), 1, 2).reshape(
             *map(len, matrices), g.batch, *self._counts(g), -1
         )
+        last = next(index for index, matrix in enumerate(matrices) if matrix.size > 1)
         for index in reversed(range(g.rank)):
-            y = _interpolate_axis(y, index, matrices[index])
+            y = _interpolate_axis(y, index, matrices[index], occupied if index == last else None)
         y = pad_axes(y, [(0, length - size) for length, size in zip(g.lengths, y.shape[1:])])
         return y.reshape(g.shape("output"))
 
-    def correlate(self, g: Geometry, x: Array, dy: Array) -> Array:
+    def correlate(self, g: Geometry, x: tuple[Array, Array | None], dy: Array) -> Array:
         dy = pad_axes(dy, [(0, -length % tile) for length, tile in zip(g.lengths, self._tiles(g))])
         dy = self._evaluate(g, dy, [t.output for t in self._transforms(g)])
-        return matmul(dy, x, transpose_a=True) if self.swapped else matmul(x, dy, transpose_a=True)
+        return matmul(dy, x[0], transpose_a=True) if self.swapped else matmul(x[0], dy, transpose_a=True)
 
     def finish(self, g: Geometry, correlation: Array) -> Array:
         dw = matmul(self._filter_transform(g, correlation.dtype).T, correlation.reshape(len(correlation), -1))
@@ -154,12 +169,21 @@ def _evaluate_axis(array: Array, index: int, matrix: np.ndarray, tile: int) -> A
     return apart(lambda array: _mix(matrix, [element(array, k) for k in range(matrix.shape[1])], index), array)
 
 
-def _interpolate_axis(array: Array, index: int, matrix: np.ndarray) -> Array:
+def _interpolate_axis(array: Array, index: int, matrix: np.ndarray, occupied: Array | None) -> Array:
     """Turn the last axis of points, with the tiles of spatial axis ``index``, back into that spatial axis."""
     if matrix.size == 1:
         return array.squeeze(index)
     axis = 2 * index + 1
-    array = apart(lambda array: _mix(matrix.T, jnp.unstack(array, axis=index), axis + 1), array)
+
+    def interpolated(array: Array, occupied: Array | None) -> Array:
+        y = _mix(matrix.T, jnp.unstack(array, axis=index), axis + 1)
+        if occupied is None:
+            return y
+        groups = occupied.shape[-1]
+        factor = occupied.reshape(*y.shape[:-1], groups)
+        return y * (factor if groups == 1 else jnp.repeat(factor, y.shape[-1] // groups, -1))
+
+    array = apart(interpolated, array, occupied)
     return array.reshape(*array.shape[:axis], -1, *array.shape[axis + 2 :])
 
 

@@ -12,7 +12,8 @@ import numpy as np
 from jax import lax
 
 from ...engine.registry import pattern
-from ...program.costs import is_elementwise
+from ...program.costs import READS, is_elementwise
+from ...program.exactness import Fusion
 from ...program.ir import Atom, Op
 from ...program.patterns import Graph, Rewrite
 from .places import Shape, Window, as_signed, is_small_part
@@ -88,10 +89,16 @@ class _Search:
             inner = self.window(op.inputs[0], (1,) * len(before))
             return lambda values, starts: lax.reshape(inner(values, _moved(starts, result.shape, before)), shape)
         is_plain = op.body is None and not op.has_jaxprs and is_elementwise(op)
-        if is_plain and all(atom.aval.shape in ((), result.shape) for atom in op.inputs):
+        # Computed apart, the element might round otherwise than in the whole array, which it may be compared with.
+        is_compared = op.outputs[0] in Fusion.of(self.graph.program).contracted and self._is_read_whole(op.outputs[0])
+        if is_plain and not is_compared and all(atom.aval.shape in ((), result.shape) for atom in op.inputs):
             readers = [self.window(atom, shape) for atom in op.inputs]
             return lambda values, starts: op.bind(*(reader(values, starts) for reader in readers))
         return None
+
+    def _is_read_whole(self, atom: Atom) -> bool:
+        users = self.graph.users(atom)
+        return len(users) > 1 and any(user.name not in READS for user in users)
 
 
 def _moved(position: Sequence[Any], shape: Shape, other: Shape) -> list[Any]:
