@@ -14,9 +14,12 @@ from .custom_rules import *
 from .effects import *
 from .hi_primitives import *
 from .jaxprs import *
+from .leaks import *
 from .mapping import *
 from .placement import *
+from .pullbacks import *
 from .sources import *
 from .traces import *
 from .types import *
+from .x64 import *
 from .xla import *

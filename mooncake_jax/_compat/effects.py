@@ -19,6 +19,8 @@ from .types import Jaxpr
 get_in_array = discharge._get_discharge
 swap_in_array = discharge._swap_discharge
 add_in_array = discharge._addupdate_discharge
+# The same object for all the tracers that stand for one reference.
+referent = core.get_referent
 
 
 def has_effects(effects: Any) -> bool:
@@ -52,3 +54,7 @@ def lower_host_call(ctx: Any, function: Callable[..., Any], operands: Sequence[A
 def forget_failed_callbacks() -> None:
     """Otherwise ``jax.effects_barrier``, which also runs at exit, raises a callback's error a second time."""
     dispatch.runtime_tokens.output_runtime_tokens.clear()
+
+
+def makes_ref(primitive: Any) -> bool:
+    return primitive.ref_allocating

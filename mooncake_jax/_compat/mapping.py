@@ -3,9 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax._src import (
-    core,
-)
+import jax
+from jax._src import core, custom_batching
 from jax._src.interpreters import batching
 
 from .traces import current_trace
@@ -41,3 +40,22 @@ def unmapped(value: Any, tag: Any) -> tuple[Any, int | None]:
 
 def move_batch_axis(value: Any, axis: Any, source: int | None, destination: int) -> Any:
     return batching.matchaxis(axis, source, destination, value)
+
+
+def vmap_where_needed(function: Callable[..., list[Any]], axes: Any, size: int, *args: Any) -> tuple[list[Any], Any]:
+    """As ``jax.vmap``, but a result that the examples share stays unmapped. Also gives which are mapped, on axis 0."""
+    axis, tag = batching.AxisData(core.no_axis_name, size, None, None), TraceTag()
+    leaves, tree = jax.tree.flatten(args, is_leaf=lambda x: x is None)
+    dims = jax.tree.leaves(axes, is_leaf=lambda x: x is None)
+    results = under_vmap(lambda *examples: function(*tree.unflatten(examples)), axis, tag, leaves, dims)
+    found = [unmapped(result, tag) for result in results]
+    stacked = [x if dim is None else move_batch_axis(x, axis, dim, 0) for x, dim in found]
+    return stacked, [dim is not None for _, dim in found]
+
+
+def call_vmap_rule(params: Any, size: int, mapped: Sequence[bool], args: Sequence[Any]) -> tuple[list[Any], list[bool]]:
+    """The results of the rule of a ``custom_vmap`` equation, and which of them it says are mapped."""
+    rule, tree = params["rule"], params["in_tree"]
+    results, flags = custom_batching.call_rule(rule, size, tree.unflatten(mapped), tree.unflatten(args))
+    custom_batching.check_vmap_rule_trees(rule, params["out_tree"], *map(jax.tree.structure, (results, flags)))
+    return jax.tree.leaves(results), jax.tree.leaves(flags)

@@ -12,6 +12,9 @@ from jax._src import (
 from .types import SourceInfo
 
 current_source = source_info_util.current
+current_scopes = source_info_util.current_name_stack
+# A context in which profiles show the next scope as `jvp(scope)`, `transpose(scope)` and so on.
+transform_scope = source_info_util.transform_name_stack
 # Leaves JAX's frames and ours out of the traceback of an error in user code.
 api_boundary = traceback_util.api_boundary
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
@@ -24,6 +27,15 @@ def at_source(source: SourceInfo) -> Any:
     """A context in which new equations are attributed to ``source``."""
     names = source_info_util.current_name_stack() + source.name_stack
     return source_info_util.user_context(source.traceback, name_stack=names)
+
+
+def inside_scopes(outer: Any) -> Any:
+    """A context in which the name scopes are ``outer`` and then the current ones."""
+    return source_info_util.set_name_stack(outer + current_scopes())
+
+
+def with_scope(source: SourceInfo, name: str) -> SourceInfo:
+    return source.replace(name_stack=source.name_stack.extend(name))
 
 
 def inlined_source(call: SourceInfo, inner: SourceInfo, keep_line: bool) -> SourceInfo:

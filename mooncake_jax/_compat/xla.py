@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax._src.interpreters import mlir
 
 # How much longer XLA's CPU convolution takes than its matrix product with as many multiplications.
 CPU_CONVOLUTION_SLOWDOWN = 1.5 if jax.__version_info__ < (0, 11) else 1.0
@@ -18,3 +19,8 @@ CPU_LOOPS_NEED_HELP = jax.__version_info__ < (0, 11)
 def direct_call(compiled: Any) -> Callable[..., Any]:
     """A compiled function's entry point in C++, which spares a call one Python frame."""
     return compiled._executable.create_cpp_call(compiled._params) or compiled
+
+
+def can_be_compiled(primitive: Any) -> bool:
+    """Another library's primitive may have an implementation in Python, and no lowering."""
+    return any(primitive in table for table in (mlir._lowerings, *mlir._platform_specific_lowerings.values()))

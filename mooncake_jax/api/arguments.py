@@ -1,7 +1,8 @@
 """Choosing and checking the arguments and results of a function being differentiated, as JAX does."""
 
+import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -14,13 +15,14 @@ Argnums = int | Sequence[int]
 
 
 def require_callable(function: Any) -> None:
-    if not callable(function):
+    if not callable(function) or inspect.isgeneratorfunction(function):
         raise TypeError(f"Expected a function to differentiate, but got {function!r}.")
 
 
 def as_argnums(argnums: Any, name: str = "argnums") -> int | tuple[int, ...]:
     try:
-        return tuple(map(operator.index, argnums)) if isinstance(argnums, Sequence) else operator.index(argnums)
+        is_several = isinstance(argnums, Iterable) and getattr(argnums, "ndim", 1) > 0
+        return tuple(map(operator.index, argnums)) if is_several else operator.index(argnums)
     except TypeError:
         raise TypeError(f"{name} must be an int or a sequence of ints, but got {argnums!r}.") from None
 
@@ -59,6 +61,34 @@ def per_argnums(argnums: Argnums, derivatives: Sequence[Any]) -> Any:
     return derivatives[0] if isinstance(argnums, int) else tuple(derivatives)
 
 
+def paths(tree: Any) -> list[Any]:
+    return [path for path, _ in jax.tree.leaves_with_path(tree.unflatten(range(tree.num_leaves)))]
+
+
+def for_each_leaf(prefix: Any, tree: Any, is_entry: Callable[[Any], bool], name: str) -> list[Any]:
+    """The entry of ``prefix`` above each leaf of ``tree``. Containers match if they have as many children."""
+    if is_entry(prefix):
+        return [prefix] * tree.num_leaves
+    if jax.tree_util.all_leaves([prefix]):
+        raise ValueError(f"{name} must be a bool, or a tuple-tree or pytree of bools, but is {prefix!r}.")
+    children, node = jax.tree.leaves(prefix, is_leaf=lambda x: x is not prefix), tree.node_data()
+    keys_differ = node is not None and node[0] is dict and isinstance(prefix, dict) and sorted(prefix) != list(node[1])
+    if node is None or len(children) != len(tree.children()) or keys_differ:
+        raise ValueError(f"{name} must form a tree prefix of the arguments, but is {prefix!r} where they are {tree}.")
+    each = enumerate(zip(children, tree.children()))
+    return [x for index, pair in each for x in for_each_leaf(*pair, is_entry, f"{name}[{index}]")]
+
+
+def flags(prefix: Any, args: Sequence[Any], name: str) -> list[bool]:
+    """A bool for each leaf of ``args``."""
+    return for_each_leaf(prefix, jax.tree.structure(tuple(args)), lambda x: isinstance(x, bool), name)
+
+
+def require_no_reduce_axes(transform: str, reduce_axes: Any) -> None:
+    if reduce_axes:
+        raise NotImplementedError(f"The reduce_axes argument to {transform} is deprecated in JAX. Use jax.lax.psum.")
+
+
 def name_of(function: Any) -> str:
     return getattr(function, "__name__", None) or getattr(getattr(function, "func", None), "__name__", "function")
 
@@ -79,7 +109,13 @@ def value_and_aux(result: Any, has_aux: bool) -> Sequence[Any]:
 def require_inputs(transform: str, args: Any, *, holomorphic: bool, allow_int: bool) -> None:
     """The conditions that reverse mode puts on the dtypes of what is differentiated."""
     for leaf in jax.tree.leaves(args):
-        dtype = type_of(leaf, f"Each input that {transform} differentiates").dtype
+        aval = type_of(leaf, f"Each input that {transform} differentiates")
+        if _compat.is_ref(aval):
+            raise TypeError(
+                f"{transform} cannot differentiate with respect to a Ref-typed argument, as it has no Ref for the "
+                "gradient. Pass the value, ref[...], or use vjp and its pullback's with_refs."
+            )
+        dtype = aval.dtype
         if holomorphic and not jnp.issubdtype(dtype, jnp.complexfloating):
             raise TypeError(f"{transform} with holomorphic=True requires complex inputs, but got {dtype}.")
         if not allow_int and not jnp.issubdtype(dtype, jnp.inexact):
@@ -110,8 +146,8 @@ def require_like(
         raise errors[0](f"The {role} must have the tree structure {tree}, but got {given_tree}.")
     for (path, leaf), aval in zip(leaves, avals):
         got = type_of(leaf, f"The {role}{jax.tree_util.keystr(path)}")
-        if (got.shape, got.dtype) != (aval.shape, aval.dtype):
-            error = errors[2] if got.dtype != aval.dtype else errors[1]
+        if (got.shape, got.dtype, _compat.is_ref(got)) != (aval.shape, aval.dtype, _compat.is_ref(aval)):
+            error = errors[2] if got.shape == aval.shape or got.dtype != aval.dtype else errors[1]
             raise error(
                 f"The {role}{jax.tree_util.keystr(path)} must be {aval.str_short()}, but got {got.str_short()}."
                 + (" That of an integer or boolean has dtype float0." if aval.dtype == jax.dtypes.float0 else "")
@@ -121,7 +157,7 @@ def require_like(
 
 def as_result(value: Any, aval: Aval) -> Any:
     """``value`` as a JAX array that is weakly typed exactly if ``aval`` is."""
-    if not hasattr(aval, "weak_type") or aval.dtype == jax.dtypes.float0:
+    if _compat.is_ref(aval) or not hasattr(aval, "weak_type") or aval.dtype == jax.dtypes.float0:
         return value
     if jax.typeof(value).weak_type != aval.weak_type:
         return _compat.convert(value, aval.dtype, aval.weak_type)

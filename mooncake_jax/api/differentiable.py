@@ -49,6 +49,12 @@ class _CapturingTrace(LazyTrace):
         is_concrete = not any(isinstance(arg, _compat.Tracer) for arg in args)
         return is_concrete and super()._belongs_outside(primitive, args, params)
 
+    def is_source(self, tracer: Any) -> bool:
+        return isinstance(self.get_const(tracer), _compat.Tracer)
+
+    def is_perturbed(self, value: Any) -> bool:
+        return super().is_perturbed(value) if self._owns(value) else isinstance(value, _compat.Tracer)
+
     def stage_value(self, value: Any) -> Any:
         return value if isinstance(value, _compat.Tracer) else super().stage_value(value)
 
@@ -64,7 +70,7 @@ def _as_one_call(call: Call, thunk: Callable[[], Any]) -> Any:
         return list(filter(trace._owns, flattened[0]))
 
     jaxpr, consts = _compat.run_trace(trace, computed, [])
-    trace.finished = True
+    trace.finish()
     results = iter(_bind(call, jaxpr, consts))
     leaves, tree = flattened
     return tree.unflatten([next(results) if trace._owns(leaf) else leaf for leaf in leaves])

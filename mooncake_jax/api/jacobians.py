@@ -113,6 +113,8 @@ def by_columns(
     inputs = _avals(primals)
     kind, word = (jnp.complexfloating, "complex") if holomorphic else (jnp.floating, "real floating-point")
     for aval in inputs:
+        if _compat.is_ref(aval):
+            raise TypeError("jacfwd cannot differentiate with respect to a Ref. Pass its value, ref[...], or use jvp.")
         if not jnp.issubdtype(aval.dtype, kind):
             raise TypeError(
                 f"jacfwd with holomorphic={holomorphic} requires {word} inputs, but got {aval.dtype}. "
@@ -146,12 +148,13 @@ def _on_basis(
 
     def at(index: Any) -> list[Any]:
         # Made from its index, so that a chunk never needs the whole identity matrix.
-        units = [
-            (jnp.arange(start, end) == index).astype(aval.dtype).reshape(aval.shape)
-            if is_differentiable(aval)
-            else zero_tangent(aval)
-            for aval, start, end in zip(avals, starts, starts[1:])
-        ]
+        with _compat.x64_if(_compat.needs_x64((), avals)):
+            units = [
+                (jnp.arange(start, end) == index).astype(aval.dtype).reshape(aval.shape)
+                if is_differentiable(aval)
+                else zero_tangent(aval)
+                for aval, start, end in zip(avals, starts, starts[1:])
+            ]
         leaves = jax.tree.leaves(linear_map(tree.unflatten(units)))
         return [leaf if is_differentiable(aval) else None for leaf, aval in zip(leaves, results)]
 

@@ -1,71 +1,106 @@
-"""The functions that ``vjp`` and ``linearize`` return."""
+"""The function that ``linearize`` returns, and the tangents that it and ``jvp`` take and give."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax.tree_util import PyTreeDef
 
 from .. import _compat
+from .._compat import Aval
 from ..debug.watch import Watch
-from ..engine.cotangents import is_differentiable, vary_like, zeros
+from ..engine.cotangents import vary_like, zeros
 from ..engine.reverse import derive_adjoint
 from ..program.ir import Program, dependents, free_variables, prune
+from ..rules.control.checkpoint import with_policies_applied
 from . import arguments
-from .traced import Traced, as_cotangents, as_tangents
+from .residuals import with_consts_as_residuals
+from .traced import Traced, as_tangents
+
+
+def tangent_seeds(tangents: Sequence[Any], avals: Sequence[Aval], active: Sequence[bool]) -> list[Any]:
+    """A value for each active input, and ``None`` for the others. The tangent of a ``Ref`` is a ``Ref``."""
+    read = lambda tangent: tangent[...] if isinstance(tangent, jax.Ref) else _compat.canonicalize_value(tangent)
+    return [vary_like(read(t), aval) if flag else None for t, aval, flag in zip(tangents, avals, active)]
+
+
+def store_tangents(refs: Sequence[Any], pushed: Sequence[Any], wanted: Sequence[bool]) -> None:
+    """Write the tangents of what was written to each ``Ref``. ``pushed`` and ``wanted`` start after the value."""
+    for ref, tangent in zip(refs, (tangent for tangent, flag in zip(pushed, wanted) if flag)):
+        ref[...] = zeros(jax.typeof(ref).inner_aval) if tangent is None else tangent
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LinearPass:
+    """All of a pushforward that is not an array."""
+
+    program: Program  # from (*residuals, *seeds) to the tangents that are not zero
+    has_tangent: Sequence[bool]
+    in_tree: PyTreeDef
+    out_tree: PyTreeDef
+    tangent_avals: Sequence[Aval]
+    in_avals: Sequence[Aval]
+    out_avals: Sequence[Aval]
+    active: Sequence[bool]
+    wanted: Sequence[bool]
+    written: Sequence[int]
+    x64: bool
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class LinearMap:
-    """A pullback or pushforward. Its leaves are the values that it keeps from the forward pass."""
+    """Maps tangents of a function's arguments to that of its result. Its leaves are the values that it keeps."""
 
     residuals: list[Any]
     watch: Watch = dataclasses.field(repr=False)
-    apply: Callable[..., Any] = dataclasses.field(metadata={"static": True}, repr=False)
+    linear: LinearPass = dataclasses.field(metadata={"static": True}, repr=False)
 
     @_compat.api_boundary
-    def __call__(self, *args: Any) -> Any:
-        return self.apply(self.residuals, self.watch, *args)
+    def __call__(self, *tangents: Any) -> Any:
+        linear, errors = self.linear, (TypeError, ValueError, ValueError)
+        given = arguments.require_like(tangents, linear.in_tree, linear.tangent_avals, "tangents", errors)
+        for tangent, aval in zip(given, linear.in_avals):
+            if not isinstance(tangent, jax.Ref) and (axes := jax.typeof(tangent).mat.varying - aval.mat.varying):
+                raise ValueError(
+                    f"A tangent varies over the mesh axes {tuple(axes)}, and its primal does not. "
+                    "Apply jax.lax.pcast(..., to='varying') to the primal that is given to linearize."
+                )
+        seeds = jax.tree.leaves(tangent_seeds(given, linear.in_avals, linear.active))
+        with _compat.x64_if(linear.x64):
+            found = iter(linear.program.run(*self.residuals, *seeds))
+            pushed = self.watch.tangents([next(found) if flag else None for flag in linear.has_tangent], seeds)
+            count = len(linear.out_avals)
+            store_tangents([given[index] for index in linear.written], pushed[count:], linear.wanted[count:])
+            return linear.out_tree.unflatten(as_tangents(pushed, linear.out_avals))
 
-
-def pulled_back(traced: Traced) -> tuple[Sequence[Any], LinearMap]:
-    """The outputs and their pullback."""
-    adjoint = traced.adjoint()
-    outputs, residuals = adjoint.run_forward(*traced.args)
-    outputs, watch = traced.watch().outputs(outputs)
-    reverse, residuals = _closed(adjoint.reverse, residuals)
-    in_tree, in_avals, out_tree, tree = traced.in_tree, traced.in_avals, traced.out_tree, adjoint.tree
-    expected = [aval.to_ct_aval() for aval in traced.out_avals]
-
-    def apply(saved: Sequence[Any], watch: Watch, *args: Any) -> Any:
-        if len(args) != 1:
-            raise TypeError(
-                f"A pullback takes one argument, a cotangent with the structure of the function's result, but got "
-                f"{len(args)}. If that result is a tuple, pass one tuple."
-            )
-        seeds = _seeds(args[0], out_tree, expected, "cotangent")
-        cotangents = watch.cotangents(tree.unflatten(reverse.run(*saved, *seeds)), seeds)
-        return in_tree.unflatten(as_cotangents(cotangents, in_avals))
-
-    return outputs, LinearMap(residuals, watch, apply)
+    @property
+    def out_nzs(self) -> Any:
+        """For each of the function's results, whether its tangent can be other than zero."""
+        return _compat.mirrored(self.linear.out_tree, self.linear.has_tangent[: len(self.linear.out_avals)])
 
 
 def linearized(traced: Traced) -> tuple[Sequence[Any], LinearMap]:
     """The outputs and their pushforward."""
-    outputs, linear, residuals, has_tangent = _split_pushforward(traced) or _transposed_pullback(traced)
+    outputs, program, residuals, has_tangent = _split_pushforward(traced) or _transposed_pullback(traced)
     outputs, watch = traced.watch().outputs(outputs)
-    linear, residuals = _closed(linear, residuals)
-    in_tree, out_tree, out_avals = traced.in_tree, traced.out_tree, traced.out_avals
-    expected = [aval.to_tangent_aval() for aval in traced.in_avals]
-
-    def apply(saved: Sequence[Any], watch: Watch, *tangents: Any) -> Any:
-        seeds = _seeds(tangents, in_tree, expected, "tangents")
-        found = iter(linear.run(*saved, *seeds))
-        pushed = watch.tangents([next(found) if flag else None for flag in has_tangent], seeds)
-        return out_tree.unflatten(as_tangents(pushed, out_avals))
-
-    return outputs, LinearMap(residuals, watch, apply)
+    program, residuals = with_consts_as_residuals(program, residuals)
+    types = [jax.typeof(traced.refs[i]) if i in traced.refs else aval for i, aval in enumerate(traced.in_avals)]
+    linear = LinearPass(
+        program,
+        has_tangent,
+        traced.in_tree,
+        traced.out_tree,
+        [aval.to_tangent_aval() for aval in types],
+        traced.in_avals,
+        traced.out_avals,
+        traced.active,
+        traced.wanted,
+        traced.written,
+        traced.x64,
+    )
+    return outputs, LinearMap(residuals, watch, linear)
 
 
 _Linearized = tuple[Sequence[Any], Program, Sequence[Any], Sequence[bool]]
@@ -74,7 +109,8 @@ _Linearized = tuple[Sequence[Any], Program, Sequence[Any], Sequence[bool]]
 def _split_pushforward(traced: Traced) -> _Linearized | None:
     """Cut the forward sweep by dependence on the tangents. A loop that carries both is run on each side."""
     pushforward = traced.fresh_pushforward()
-    program, count = pushforward.program, len(pushforward.active)
+    program = with_policies_applied(pushforward.program, len(traced.args), traced.context)
+    count = len(pushforward.active)
     primals, seeds = program.inputs[: len(traced.args)], program.inputs[len(traced.args) :]
     tainted = dependents(program.ops, seeds)
     ops = prune([op for op in program.ops if not tainted.isdisjoint(op.inputs)], program.outputs[count:], False)
@@ -95,18 +131,3 @@ def _transposed_pullback(traced: Traced) -> _Linearized:
     transposed = derive_adjoint(adjoint.reverse, active, adjoint.reverse.out_avals, context, dense=True)
     _, saved = transposed.run_forward(*residuals, *(zeros(var.aval) for var in adjoint.seeds))
     return outputs, transposed.reverse, saved, traced.wanted
-
-
-def _closed(program: Program, residuals: Sequence[Any]) -> tuple[Program, list[Any]]:
-    """Turn the arrays and tracers that a program closes over into residuals, so that the pytree shows them."""
-    consts = [c for c in program.consts() if isinstance(c.value, jax.Array) and not _compat.is_ref(c.aval)]
-    return program.hoisted(consts), [*(const.value for const in consts), *residuals]
-
-
-def _seeds(given: Any, tree: Any, avals: Sequence[_compat.Aval], role: str) -> list[Any]:
-    # JAX lets anything of the right shape stand for the cotangent of an integer, which is never read.
-    leaves, given_tree = jax.tree.flatten(given)
-    if given_tree == tree:
-        given = tree.unflatten([x if is_differentiable(aval) else zeros(aval) for x, aval in zip(leaves, avals)])
-    leaves = arguments.require_like(given, tree, avals, role, (ValueError,) * 3)
-    return [vary_like(leaf, aval) for leaf, aval in zip(leaves, avals) if is_differentiable(aval)]

@@ -15,7 +15,7 @@ import numpy as np
 from .. import _compat
 from ..engine.context import RecentCache
 from ..engine.registry import TARGET_PARAM, Target
-from ..program.mapped_rules import AligningTrace
+from ..program.custom_calls import CustomCallTrace
 from . import arguments, under_jax  # noqa: F401  (gives the call its derivatives under JAX)
 from .call import Call, call_p
 
@@ -101,7 +101,7 @@ class Primitive(Target, Generic[P, R]):
                 arguments.type_of(result, f"Each result of {self.__name__}")
             return results
 
-        jaxpr, consts = _compat.run_trace(_compat.start_trace(AligningTrace, self.__name__), body, avals)
+        jaxpr, consts = _compat.run_trace(_compat.start_trace(CustomCallTrace, self.__name__), body, avals)
         if any(_compat.is_ref(variable.aval) for variable in _compat.binders(jaxpr)):
             raise TypeError(f"The primitive {self.__name__} takes or closes over a Ref. Pass its value, ref[...].")
         jaxpr, closed_over = _compat.close_over_constants(jaxpr, consts)

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.tree_util import PyTreeDef, keystr
+from jax.tree_util import keystr
 
 from .. import _compat
 from ..config import Config
@@ -22,6 +22,7 @@ from ..program.ir import Program
 from ..program.stage import stage_user_function
 from . import arguments
 from .recurring import remembered
+from .residuals import saving_slopes
 
 _known_platform: contextvars.ContextVar[str | None] = contextvars.ContextVar("platform", default=None)
 
@@ -49,26 +50,50 @@ def platform_of(values: Sequence[Any]) -> str:
 
 
 class Traced:
-    """``function(*primals)`` as a program from the leaves of ``primals`` to those of its value and its aux."""
+    """``function(*primals)`` as a program from the leaves of ``primals`` to those of its value and its aux.
 
-    def __init__(self, function: Callable[..., Any], primals: Sequence[Any], has_aux: bool, config: Config) -> None:
+    For a ``Ref`` among the primals the program takes its contents. If it changes them, the new ones are an output,
+    which comes between the value and the aux. ``nonzero`` marks the leaves that may have a tangent.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        primals: Sequence[Any],
+        has_aux: bool,
+        config: Config,
+        nonzero: Sequence[bool] | None = None,
+    ) -> None:
         leaves, self.in_tree = jax.tree.flatten(tuple(primals))
-        for leaf in leaves:
-            if _compat.is_ref(arguments.type_of(leaf, "Each input to differentiate")):
-                raise TypeError("Cannot differentiate with respect to a Ref. Pass its value, ref[...], instead.")
+        types = [arguments.type_of(leaf, "Each input to differentiate") for leaf in leaves]
+        self.refs = {index: leaves[index] for index, aval in enumerate(types) if _compat.is_ref(aval)}
         # A pullback may keep its arguments, and the caller may write to a NumPy array afterwards.
-        self.args = [x.copy() if isinstance(x, np.ndarray) else x for x in map(_compat.canonicalize_value, leaves)]
+        args = [x.copy() if isinstance(x, np.ndarray) else x for x in map(_compat.canonicalize_value, leaves)]
         self.has_aux = has_aux
         platform = _known_platform.get()
         # A jit inside the function may cache what it traces, and be lowered elsewhere later.
         with for_platform(None):
-            self.program, eager = stage_user_function(self._flat(function), self.args, arguments.name_of(function))
-        self.context = Context(config, platform_of(self.args) if eager else platform, eager)
-        self.in_avals = self.program.in_avals
-        self.out_avals = self.program.out_avals[: self.out_tree.num_leaves]
-        self.active = [is_differentiable(aval) for aval in self.in_avals]
-        aux_count = len(self.program.outputs) - len(self.out_avals)
-        self.wanted = [*map(is_differentiable, self.out_avals), *[False] * aux_count]
+            staged = stage_user_function(self._flat(function), args, arguments.name_of(function))
+        self.args = [arg[...] if index in self.refs else arg for index, arg in enumerate(args)]
+        self.context = Context(config, platform_of(self.args) if staged.eager else platform, staged.eager)
+        self.x64 = staged.x64
+
+        program, count = staged.program, self.out_tree.num_leaves
+        self._stored = staged.written
+        if self._stored:
+            value, aux = program.outputs[:count], program.outputs[count : -len(self._stored)]
+            program = Program(program.inputs, program.ops, [*value, *program.outputs[-len(self._stored) :], *aux])
+        self.program, self.in_avals, self.out_avals = program, program.in_avals, program.out_avals[:count]
+        each = zip(self.in_avals, nonzero or [True] * len(args))
+        self.active = [flag and is_differentiable(aval) for aval, flag in each]
+        # The changed Refs whose contents have a derivative.
+        self.written = [index for index in self._stored if self.active[index]]
+        self.wanted = [*map(is_differentiable, self.out_avals), *(self.active[index] for index in self._stored)]
+        self.wanted += [False] * (len(program.outputs) - len(self.wanted))
+
+    def precision(self) -> contextlib.AbstractContextManager[None]:
+        """The context in which to derive from the program, and to run what comes of that."""
+        return _compat.x64_if(self.x64)
 
     def _flat(self, function: Callable[..., Any]) -> Callable[..., list[Any]]:
         def flat(*leaves: Any) -> list[Any]:
@@ -76,7 +101,8 @@ class Traced:
             value, aux = arguments.value_and_aux(result, self.has_aux)
             outputs, self.out_tree = jax.tree.flatten(value)
             for output in outputs:
-                arguments.type_of(output, "Each result of the function")
+                if _compat.is_ref(arguments.type_of(output, "Each result of the function")):
+                    raise ValueError("A function that is differentiated cannot return a Ref. Return ref[...].")
             aux_leaves, self._aux_tree = jax.tree.flatten(aux)
             # Anything may be auxiliary, so only what is traced goes through the program.
             self._plain_aux = [None if isinstance(leaf, _compat.Tracer) else [leaf] for leaf in aux_leaves]
@@ -86,7 +112,8 @@ class Traced:
 
     def fresh_adjoint(self, whole: bool = False) -> Adjoint:
         """Its seeds are the cotangents of the floating-point outputs."""
-        return self._adjoint_of(self.program, whole)
+        with self.precision():
+            return self._adjoint_of(self.program, whole)
 
     def fresh_pushforward(self) -> Pushforward:
         return self._pushforward_of(self.program)
@@ -94,14 +121,15 @@ class Traced:
     def adjoint(self, whole: bool = False) -> Adjoint:
         """As ``fresh_adjoint``, but fit only to be run: outside ``jit`` it may be reused, with its ops grouped."""
         derive = functools.partial(self._adjoint_of, whole=whole)
-        return remembered(derive, self.program, self.context, ("reverse", *self.wanted))
+        return remembered(derive, self.program, self.context, ("reverse", whole, *self.active, *self.wanted))
 
     def pushforward(self) -> Pushforward:
-        return remembered(self._pushforward_of, self.program, self.context, ("forward", *self.wanted))
+        return remembered(self._pushforward_of, self.program, self.context, ("forward", *self.active, *self.wanted))
 
     def _adjoint_of(self, program: Program, whole: bool) -> Adjoint:
         forms = [dense_form(aval) if flag else None for aval, flag in zip(program.out_avals, self.wanted)]
-        return derive_adjoint(program, self.active, forms, self.context, dense=True, whole=whole)
+        adjoint = derive_adjoint(program, self.active, forms, self.context, dense=True, whole=whole)
+        return adjoint if whole else saving_slopes(adjoint)
 
     def _pushforward_of(self, program: Program) -> Pushforward:
         return derive_pushforward(program, self.active, self.wanted, self.context)
@@ -111,19 +139,19 @@ class Traced:
 
         def names() -> tuple[list[str], list[str]]:
             numbers = positions or range(len(self.in_tree.children()))
-            inputs = [f"argument {numbers[path[0].idx]}{keystr(path[1:])}" for path in _paths(self.in_tree)]
-            return inputs, [f"the value{keystr(path)}" for path in _paths(self.out_tree)]
+            inputs = [f"argument {numbers[path[0].idx]}{keystr(path[1:])}" for path in arguments.paths(self.in_tree)]
+            values = [f"the value{keystr(path)}" for path in arguments.paths(self.out_tree)]
+            return inputs, [*values, *(f"what is written to {inputs[index]}" for index in self._stored)]
 
         return Watch.over(self.program, self.args, self.active, self.wanted, self.context.config, names)
 
     def value_and_aux(self, outputs: Sequence[Any]) -> tuple[Any, Any]:
+        """Also writes to the Refs among the primals."""
         results = iter([arguments.as_result(*pair) for pair in zip(outputs, self.program.out_avals)])
         value = self.out_tree.unflatten([next(results) for _ in self.out_avals])
+        for index in self._stored:
+            self.refs[index][...] = next(results)
         return value, self._aux_tree.unflatten([plain[0] if plain else next(results) for plain in self._plain_aux])
-
-
-def _paths(tree: PyTreeDef) -> list[Any]:
-    return [path for path, _ in jax.tree.leaves_with_path(tree.unflatten(range(tree.num_leaves)))]
 
 
 def as_cotangents(cotangents: Sequence[Any], avals: Sequence[_compat.Aval]) -> list[Any]:

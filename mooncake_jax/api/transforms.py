@@ -10,9 +10,11 @@ import jax.numpy as jnp
 from .. import _compat
 from ..config import Config, resolve
 from ..engine.cotangents import dense_form, vary_like
+from ..program.logs import run_with_logs
 from . import arguments
 from .arguments import Argnums
-from .linear_maps import LinearMap, linearized, pulled_back
+from .linear_maps import linearized, store_tangents, tangent_seeds
+from .pullbacks import pulled_back
 from .traced import Traced, as_cotangents, as_tangents
 
 
@@ -22,7 +24,9 @@ def value_and_grad(
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
+    reduce_axes: Sequence[Any] = (),
     *,
+    with_logs: bool = False,
     config: Config | None = None,
 ) -> Callable[..., tuple[Any, Any]]:
     """A function that gives the value of the scalar ``fun`` and its gradient, as ``jax.value_and_grad``.
@@ -33,8 +37,11 @@ def value_and_grad(
         has_aux: the value is then ``(scalar, aux)``.
         holomorphic: promise that ``fun`` is holomorphic, with complex inputs and output.
         allow_int: accept integer and boolean inputs, whose gradients have dtype ``float0``.
+        reduce_axes: must be empty, as in JAX.
+        with_logs: the gradient is then ``(gradient, logs)``, with a dict of what the backward rules logged.
         config: how the derivative is built.
     """
+    arguments.require_no_reduce_axes("grad", reduce_axes)
     arguments.require_callable(fun)
     chosen, options = arguments.as_argnums(argnums), resolve(config)
 
@@ -46,14 +53,21 @@ def value_and_grad(
         _require_scalar(traced)
         arguments.require_outputs("grad", traced.out_avals, holomorphic=holomorphic)
 
-        adjoint = traced.adjoint(whole=True)
-        outputs, residuals = adjoint.run_forward(*traced.args)
-        outputs, watch = traced.watch(arguments.positions(chosen, len(args))).outputs(outputs)
-        seeds = [_one(dense_form(traced.out_avals[0]))]
-        cotangents = watch.cotangents(adjoint.run_reverse(residuals, seeds), seeds)
-        value, aux = traced.value_and_aux(outputs)
-        gradients = traced.in_tree.unflatten(as_cotangents(cotangents, traced.in_avals))
-        return (value, aux) if has_aux else value, arguments.per_argnums(chosen, gradients)
+        with traced.precision():
+            adjoint = traced.adjoint(whole=True)
+            outputs, residuals = adjoint.run_forward(*traced.args)
+            outputs, watch = traced.watch(arguments.positions(chosen, len(args))).outputs(outputs)
+            seeds = [_one(dense_form(traced.out_avals[0]))]
+            with _compat.transform_scope("transpose"):
+                operands = [*residuals, *seeds]
+                reverse = adjoint.reverse
+                pulled, logs = run_with_logs(reverse, operands) if with_logs else (reverse.run(*operands), None)
+            cotangents = watch.cotangents(adjoint.tree.unflatten(pulled), seeds)
+            value, aux = traced.value_and_aux(outputs)
+            gradient = arguments.per_argnums(
+                chosen, traced.in_tree.unflatten(as_cotangents(cotangents, traced.in_avals))
+            )
+        return (value, aux) if has_aux else value, (gradient, logs) if with_logs else gradient
 
     return wraps(fun, value_and_gradient, "Value and gradient")
 
@@ -64,44 +78,65 @@ def grad(
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
+    reduce_axes: Sequence[Any] = (),
     *,
+    with_logs: bool = False,
     config: Config | None = None,
 ) -> Callable[..., Any]:
     """A function that gives the gradient of the scalar ``fun``, as ``jax.grad``.
 
-    The arguments are those of ``value_and_grad``. With ``has_aux`` the result is ``(gradient, aux)``.
+    The arguments are those of ``value_and_grad``. With ``has_aux`` the result is ``(gradient, aux)``, and
+    ``with_logs`` adds the logs at the end.
     """
-    value_and_gradient = value_and_grad(fun, argnums, has_aux, holomorphic, allow_int, config=config)
+    value_and_gradient = value_and_grad(
+        fun, argnums, has_aux, holomorphic, allow_int, reduce_axes, with_logs=with_logs, config=config
+    )
 
     @_compat.api_boundary
     def gradient(*args: Any, **kwargs: Any) -> Any:
         value, derivative = value_and_gradient(*args, **kwargs)
-        return (derivative, value[1]) if has_aux else derivative
+        if not has_aux:
+            return derivative
+        return (derivative[0], value[1], derivative[1]) if with_logs else (derivative, value[1])
 
     return wraps(fun, gradient, "Gradient")
 
 
 @_compat.api_boundary
-def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False, config: Config | None = None) -> tuple[Any, ...]:
+def vjp(
+    fun: Callable[..., Any],
+    *primals: Any,
+    has_aux: bool = False,
+    reduce_axes: Sequence[Any] = (),
+    saveable_args: Any = True,
+    in_nzs: Any = None,
+    config: Config | None = None,
+) -> tuple[Any, ...]:
     """``(fun(*primals), pullback)``, and then the aux with ``has_aux``, as ``jax.vjp``.
 
     ``pullback(cotangent)`` gives a tuple with a cotangent for each primal. It is a pytree of the values that the
     forward pass saved, and may be called many times.
+
+    ``saveable_args`` and ``in_nzs`` are trees of bools over the primals. Where the first is false, the pullback does
+    not hold the argument, and the caller puts it in ``pullback.args_res``. Where the second is, the cotangent is zero.
     """
+    arguments.require_no_reduce_axes("vjp", reduce_axes)
     arguments.require_callable(fun)
-    return _with_linear_map(Traced(fun, primals, has_aux, resolve(config)), pulled_back)
+    make = functools.partial(pulled_back, saveable=arguments.flags(saveable_args, primals, "saveable_args"))
+    return _with_linear_map(make, fun, primals, has_aux, in_nzs, config)
 
 
 @_compat.api_boundary
 def linearize(
-    fun: Callable[..., Any], *primals: Any, has_aux: bool = False, config: Config | None = None
+    fun: Callable[..., Any], *primals: Any, has_aux: bool = False, in_nzs: Any = None, config: Config | None = None
 ) -> tuple[Any, ...]:
     """``(fun(*primals), pushforward)``, and then the aux with ``has_aux``, as ``jax.linearize``.
 
     ``pushforward(*tangents)`` gives the tangent of the value. It is a pytree, and may be called many times.
+    ``in_nzs`` is a tree of bools over the primals; where it is false, the tangent is taken for zero.
     """
     arguments.require_callable(fun)
-    return _with_linear_map(Traced(fun, primals, has_aux, resolve(config)), linearized)
+    return _with_linear_map(linearized, fun, primals, has_aux, in_nzs, config)
 
 
 @_compat.api_boundary
@@ -125,12 +160,14 @@ def jvp(
     given = arguments.require_like(tuple(tangents), tree, avals, "tangents", (TypeError, ValueError, TypeError))
 
     traced = Traced(fun, primals, has_aux, resolve(config))
-    seeds = [vary_like(tangent, aval) if flag else None for tangent, aval, flag in zip(given, avals, traced.active)]
-    outputs, pushed = traced.pushforward().run(traced.args, seeds)
-    outputs, watch = traced.watch().outputs(outputs)
-    value, aux = traced.value_and_aux(outputs)
-    pushed = watch.tangents(pushed, jax.tree.leaves(seeds))
-    tangent = traced.out_tree.unflatten(as_tangents(pushed, traced.out_avals))
+    seeds = tangent_seeds(given, traced.in_avals, traced.active)
+    with traced.precision():
+        outputs, pushed = traced.pushforward().run(traced.args, seeds)
+        outputs, watch = traced.watch().outputs(outputs)
+        value, aux = traced.value_and_aux(outputs)
+        pushed, count = watch.tangents(pushed, jax.tree.leaves(seeds)), len(traced.out_avals)
+        store_tangents([given[index] for index in traced.written], pushed[count:], traced.wanted[count:])
+        tangent = traced.out_tree.unflatten(as_tangents(pushed, traced.out_avals))
     return (value, tangent, aux) if has_aux else (value, tangent)
 
 
@@ -141,10 +178,20 @@ def wraps(fun: Callable[..., Any], derivative: Callable[..., Any], what: str) ->
     return derivative
 
 
-def _with_linear_map(traced: Traced, make: Callable[[Traced], tuple[Sequence[Any], LinearMap]]) -> tuple[Any, ...]:
-    outputs, linear_map = make(traced)
-    value, aux = traced.value_and_aux(outputs)
-    return (value, linear_map, aux) if traced.has_aux else (value, linear_map)
+def _with_linear_map(
+    make: Callable[[Traced], tuple[Sequence[Any], Any]],
+    fun: Callable[..., Any],
+    primals: Sequence[Any],
+    has_aux: bool,
+    in_nzs: Any,
+    config: Config | None,
+) -> tuple[Any, ...]:
+    nonzero = None if in_nzs is None else arguments.flags(in_nzs, primals, "in_nzs")
+    traced = Traced(fun, primals, has_aux, resolve(config), nonzero)
+    with traced.precision():
+        outputs, linear_map = make(traced)
+        value, aux = traced.value_and_aux(outputs)
+    return (value, linear_map, aux) if has_aux else (value, linear_map)
 
 
 def _require_scalar(traced: Traced) -> None:

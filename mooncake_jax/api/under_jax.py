@@ -28,7 +28,7 @@ from ..errors import MooncakeError
 from ..program.ir import Atom, Program, prune
 from ..program.lazy import is_eager
 from ..program.read import read
-from ..program.stage import stage
+from ..program.stage import stage, x64_for
 from .batching import Batching, ignores_axis
 from .call import bind_program, call_p
 from .traced import platform_of
@@ -94,8 +94,16 @@ class _Derivative:
         effects = frozenset(e for op in self.program.ops for e in op.eqn.effects if not _compat.has_effects([e]))
         avals = [aval.to_tangent_aval() for aval in self.out_avals]
         config = self.context.config if self.whole else None
-        linear = Linear(self.name, len(primals) + len(saved), avals, effects, self.push, self.pull, config)
+        push, pull = map(self._in_mode, (self.push, self.pull))
+        linear = Linear(self.name, len(primals) + len(saved), avals, effects, push, pull, config)
         return outputs, linear_p.bind(*primals, *saved, *tangents, linear=linear)
+
+    def _in_mode(self, method: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
+        def wrapped(*args: Any) -> Sequence[Any]:
+            with x64_for(self.program):
+                return method(*args)
+
+        return wrapped
 
     def _watch(self, known: Sequence[Any]) -> Watch:
         def names() -> tuple[list[str], list[str]]:
@@ -169,7 +177,8 @@ def _jvp(primitive: Any, primals: Sequence[Any], tangents: Sequence[Any], **para
     program = _as_program(primitive, avals, params, context)
     derivative = _Derivative(about.name, program, active, context, whole=TARGET_PARAM not in params)
     if any(derivative.wanted):
-        outputs, pushed = derivative.jvp(primals, _chosen(tangents, active))
+        with x64_for(program):
+            outputs, pushed = derivative.jvp(primals, _chosen(tangents, active))
     else:
         outputs, pushed = primitive.bind(*primals, **params), []
     each, found = zip(program.out_avals, derivative.wanted), iter(pushed)
@@ -185,7 +194,8 @@ def _transpose_call(cotangents: Sequence[Any], *operands: Any, **params: Any) ->
     known = [None if ad.is_undefined_primal(operand) else operand for operand in operands]
     context = _context(params["call"].config, known)
     program = _as_program(call_p, params["jaxpr"].in_avals, params, context)
-    pulled = iter(_transposed(program, known, _nonzero(cotangents), context))
+    with x64_for(program):
+        pulled = iter(_transposed(program, known, _nonzero(cotangents), context))
     return [next(pulled) if operand is None else None for operand in known]
 
 

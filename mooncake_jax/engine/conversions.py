@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..program.ir import Program
+from ..program.stage import x64_for
 from .cotangents import Cotangent, dense, is_differentiable, zeros
 from .derivatives import Adjoint, Pushforward
 from .site import Site
@@ -12,7 +13,9 @@ from .site import Site
 def transpose(site: Site, program: Program, count: int, forms: Sequence[Cotangent]) -> Callable[..., Any]:
     """For a program that is linear in all but its first ``count`` inputs, a reverse rule that takes only those."""
     linear = program.in_avals[count:]
-    adjoint = site.adjoint(program, [False] * count + [is_differentiable(aval) for aval in linear], forms, linear=True)
+    active = [False] * count + [is_differentiable(aval) for aval in linear]
+    with x64_for(program):  # a rule may have such a block where its function has none
+        adjoint = site.adjoint(program, active, forms, linear=True)
 
     def rule(*args: Any) -> tuple[list[Any], Callable[[Any], list[Cotangent]]]:
         # The transpose of a linear map is the same everywhere, and what depends on these zeros is pruned.

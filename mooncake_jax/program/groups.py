@@ -45,6 +45,7 @@ def grouped(program: Program) -> Program:
 def _origin(op: Op) -> Any:
     # An op that holds a program may be new on every call, and a transfer is not the same inside `jit`.
     is_apart = op.eqn.effects or op.has_jaxprs or op.name == "device_put"
+    is_apart = is_apart or (op.body is None and not _compat.can_be_compiled(op.eqn.primitive))
     return None if is_apart or op.source.traceback is None else (id(op.source.traceback), op.eqn.ctx)
 
 

@@ -4,7 +4,8 @@ Outside ``jit``, ``jax.grad`` lets a function write ``if x > 0`` or ``x[x > 0]``
 and those behind a value are evaluated only when Python asks for it.
 """
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _compat
-from .mapped_rules import AligningTrace
+from .custom_calls import CustomCallTrace
 
 # Ops whose real results carry no derivative, so that Python may take them as numbers.
 _FLAT = frozenset({"floor", "ceil", "round", "sign"})
@@ -25,9 +26,14 @@ class LazyTracer(_compat.JaxprTracer):
         value = self._trace.value_of(self)
         return None if value is None else _compat.to_concrete_value(value)
 
+    def full_lower(self) -> Any:
+        """Asked by an op that runs at once. So a value without a derivative may be kept, and used afterwards."""
+        value = self._plain_value() if self._trace.finished else None
+        return super().full_lower() if value is None or isinstance(value, _compat.Tracer) else value
+
     def _plain_value(self) -> Any:
         """The value, if it can leave JAX without losing a derivative, as it could under ``jax.grad``."""
-        return None if _carries_derivative(self) else self._trace.value_of(self)
+        return None if self._trace.is_perturbed(self) else self._trace.value_of(self)
 
     def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
         value = self._plain_value()
@@ -45,25 +51,47 @@ class LazyTracer(_compat.JaxprTracer):
         value = self._plain_value()
         return super().__format__(spec) if value is None else format(value, spec)
 
+    def __str__(self) -> str:
+        value = self._plain_value()
+        return super().__str__() if value is None else str(value)
+
+    def devices(self) -> Any:
+        value = self._plain_value()
+        return super().devices() if value is None else jnp.asarray(value).devices()
+
+    def tobytes(self, order: Any = "C") -> bytes:
+        value = self._plain_value()
+        return super().tobytes(order) if value is None else np.asarray(value).tobytes(order)
+
     def tolist(self) -> Any:
         value = self._plain_value()
         return super().tolist() if value is None else value.tolist()
 
 
-class LazyTrace(AligningTrace):
-    __slots__ = ("eager", "finished", "known", "pending_args", "snapshots")
+class LazyTrace(CustomCallTrace):
+    __slots__ = ("arguments", "eager", "finished", "known", "outer_scopes", "pending_args", "perturbed", "snapshots")
 
     def know(self, args: Sequence[Any]) -> None:
         """Give the values of the arguments that are about to be made."""
         self.pending_args = list(reversed(args))
-        self.known: dict[Any, Any] = {}
+        self.arguments: dict[Any, Any] = {}
+        self.known: dict[Any, Any] = {}  # what has been worked out from them
         self.snapshots: dict[Any, np.ndarray] = {}
+        self.perturbed: dict[Any, bool] = {}
         self.finished = False
         self.eager = is_eager(self.parent_trace)
+        self.outer_scopes = _compat.current_scopes()
+
+    def finish(self) -> None:
+        self.finished = True
+        self.known.clear()
+        self.snapshots.clear()
 
     def new_arg(self, aval: Any, source_info: Any) -> Any:
         tracer = self._adopt(super().new_arg(aval, source_info))
-        self.known[tracer.val] = self.pending_args.pop()
+        self.arguments[tracer.val] = self.pending_args.pop()
+        # JAX's caches can reach this trace long afterwards, so it holds a value only for as long as its tracer lives.
+        weakref.finalize(tracer, self.arguments.pop, tracer.val).atexit = False
         return tracer
 
     def var_to_tracer(self, var: Any, source_info: Any, parent: Any = None) -> Any:
@@ -88,7 +116,7 @@ class LazyTrace(AligningTrace):
 
     def process_primitive(self, primitive: Any, args: Sequence[Any], params: Any, /) -> Any:
         if self._belongs_outside(primitive, args, params):
-            with _compat.set_current_trace(self.parent_trace):
+            with _compat.set_current_trace(self.parent_trace), _compat.inside_scopes(self.outer_scopes):
                 return primitive.bind(*args, **params)
         if self.eager and any(params.get("donated_invars", ())):  # the op may be run more than once
             params = {**params, "donated_invars": (False,) * len(params["donated_invars"])}
@@ -103,7 +131,7 @@ class LazyTrace(AligningTrace):
 
     def _at_once_if_constant(self, results: Sequence[Any]) -> Sequence[Any]:
         """As ``_belongs_outside``, for a call that had to be recorded to find what it closes over."""
-        eqn = results[0].parent if self.eager and results else None
+        eqn = results[0].parent if self.eager and results and self._owns(results[0]) else None
         if eqn is None or eqn.effects:
             return results
         if any(isinstance(self.get_const(operand), (_compat.Tracer, type(None))) for operand in eqn.in_tracers):
@@ -121,7 +149,11 @@ class LazyTrace(AligningTrace):
             _, effects = primitive.abstract_eval(*map(jax.typeof, args), **params)
         except NotImplementedError:
             return self.eager  # it can be run, but not recorded
-        return not _compat.has_effects(effects)
+        if not _compat.has_effects(effects):
+            return True
+        # An effect may happen now, so that Python can see its result, unless an earlier one is waiting.
+        may_run = self.eager and not _compat.makes_ref(primitive)
+        return may_run and not any(_compat.has_effects(eqn.effects) for eqn in self.frame.tracing_eqns)
 
     def _owns(self, value: Any) -> bool:
         return isinstance(value, _compat.JaxprTracer) and value._trace is self
@@ -133,26 +165,82 @@ class LazyTrace(AligningTrace):
 
     def value_of(self, tracer: Any) -> Any:
         """What ``tracer`` stands for in the enclosing trace, or ``None`` if finding out would repeat an effect."""
-        stack = [tracer]
+        stack, known = [tracer], {} if self.finished else self.known
+
+        def lookup(tracer: Any) -> Any:
+            const = self.get_const(tracer)
+            return known.get(tracer.val, self.arguments.get(tracer.val)) if const is None else const
+
         with _compat.set_current_trace(self.parent_trace):
             while stack:
                 top, eqn = stack[-1], stack[-1].parent
-                if self._lookup(top) is not None:
+                if lookup(top) is not None:
                     stack.pop()
                 elif eqn is None or _compat.has_effects(eqn.effects):
                     return None
-                elif missing := [operand for operand in eqn.in_tracers if self._lookup(operand) is None]:
+                elif missing := [operand for operand in eqn.in_tracers if lookup(operand) is None]:
                     stack.extend(missing)
                 else:
                     with eqn.ctx.manager:
                         params = eqn.primitive.get_bind_params(eqn.params)
-                        results = eqn.primitive.bind(*map(self._lookup, eqn.in_tracers), **params)
-                    self.known.update(zip(eqn.outvars, results if eqn.primitive.multiple_results else [results]))
-        return self._lookup(tracer)
+                        results = eqn.primitive.bind(*map(lookup, eqn.in_tracers), **params)
+                    known.update(zip(eqn.outvars, results if eqn.primitive.multiple_results else [results]))
+        return lookup(tracer)
 
-    def _lookup(self, tracer: Any) -> Any:
-        const = self.get_const(tracer)
-        return self.known.get(tracer.val) if const is None else const
+    def values_of(self, args: Sequence[Any]) -> list[Any] | None:
+        if not self.eager:
+            return None
+        values = [self.value_of(arg) if self._owns(arg) else arg for arg in args]
+        return None if any(value is None for value in values) else values
+
+    def trace_outside(self, function: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> tuple[Any, Any]:
+        with _compat.set_current_trace(self.parent_trace):
+            trace = _compat.start_trace(LazyTrace, function.__name__)
+        trace.know([None] * len(avals))
+        return _compat.run_trace(trace, function, avals)
+
+    def is_source(self, tracer: Any) -> bool:
+        """Whether a tracer that no op made has a derivative."""
+        return self.get_const(tracer) is None
+
+    def is_perturbed(self, value: Any) -> bool:
+        """Whether floating-point ops link ``value`` to an argument with no ``stop_gradient`` or the like between."""
+        stack, seen = [value] if self._owns(value) else [], set()
+        while stack:
+            top = stack.pop()
+            if not _is_inexact(top.aval):
+                continue
+            if self.is_source(top) if top.parent is None else self.perturbed.get(top.val):
+                if value.parent is not None:
+                    self.perturbed[value.val] = True
+                return True
+            if top.parent is None or top.val in seen or top.val in self.perturbed:
+                continue
+            seen.add(top.val)
+            stack.extend(top.parent.in_tracers[index] for index in _sloped_operands(top.parent, top.val))
+        self.perturbed.update(dict.fromkeys(seen, False))
+        return False
+
+
+def _is_inexact(aval: Any) -> bool:
+    return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+def _sloped_operands(eqn: Any, result: Any, depth: int = 0) -> Iterable[int]:
+    """The operands from which one result of an equation may get a derivative."""
+    name = eqn.primitive.name
+    if name == "stop_gradient" or (name in _FLAT and not jnp.issubdtype(result.aval.dtype, jnp.complexfloating)):
+        return ()
+    if name != "jit" or eqn.effects or depth > 1:  # shared calls, nested deeply, would take exponential time
+        return range(len(eqn.invars))
+    jaxpr = _compat.open_jaxpr(eqn.params["jaxpr"])
+    is_sloped = lambda atom: not isinstance(atom, _compat.Literal) and _is_inexact(atom.aval)
+    reached = set(filter(is_sloped, [jaxpr.outvars[eqn.outvars.index(result)]]))
+    for inner in reversed(jaxpr.eqns):
+        for var in reached.intersection(inner.outvars):
+            operands = (inner.invars[index] for index in _sloped_operands(inner, var, depth + 1))
+            reached.update(filter(is_sloped, operands))
+    return [index for index, var in enumerate(jaxpr.invars) if var in reached]
 
 
 def revive(value: Any) -> Any:
@@ -170,20 +258,4 @@ def is_eager(trace: Any) -> bool:
         if isinstance(trace, _compat.EvalTrace):
             return True
         trace = getattr(trace, "parent_trace", None)
-    return False
-
-
-def _carries_derivative(tracer: Any) -> bool:
-    """Whether floating-point ops link ``tracer`` to an argument with no ``stop_gradient`` or the like between."""
-    stack, seen = [tracer], set()
-    while stack:
-        top = stack.pop()
-        if id(top) in seen or not jnp.issubdtype(top.dtype, jnp.inexact):
-            continue
-        seen.add(id(top))
-        if top.parent is None:
-            if top._trace.get_const(top) is None:
-                return True
-        elif (name := top.parent.primitive.name) != "stop_gradient" and (name not in _FLAT or jnp.iscomplexobj(top)):
-            stack.extend(top.parent.in_tracers)
     return False

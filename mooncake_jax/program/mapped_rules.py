@@ -17,53 +17,68 @@ from .. import _compat
 _MAP, _MAP_JVP = "batch_subtrace", "batch_custom_jvp_subtrace"
 
 
-class AligningTrace(_compat.JaxprTrace):
-    """Records a call with a custom rule so that the rule's results are laid out as the function's."""
-
-    __slots__ = ()
-
-    def process_custom_jvp_call(self, primitive: Any, function: Any, rule: Any, /, *args: Any, **params: Any) -> Any:
-        return super().process_custom_jvp_call(primitive, function, _aligned(rule, function), *args, **params)
-
-    def process_custom_vjp_call(self, primitive: Any, function: Any, rule: Any, /, *args: Any, **params: Any) -> Any:
-        return super().process_custom_vjp_call(primitive, function, _aligned(rule, function), *args, **params)
-
-
 def _is_map(transform: Any) -> bool:
     return getattr(transform, "__name__", None) in (_MAP, _MAP_JVP)
 
 
-def _aligned(rule: Any, function: Any) -> Any:
+def _stores(function: Any) -> list[Any]:
+    """For each ``vmap`` around it, outermost first, where the axes of its results are left."""
+    return [store for (transform, _), store in zip(function.transforms, function.stores) if _is_map(transform)]
+
+
+def is_mapped(function: Any) -> bool:
+    return bool(_stores(function))
+
+
+def axes(function: Any) -> list[Sequence[int | None]]:
+    return [store.val for store in _stores(function)]
+
+
+def aligned(rule: Any, function: Any) -> Any:
     """``rule`` with its transforms applied again, each ``vmap`` aiming at the axes that it found for ``function``."""
-    found = [store for (transform, _), store in zip(function.transforms, function.stores) if _is_map(transform)]
-    if not found or len(found) != sum(_is_map(transform) for transform, _ in rule.transforms):
-        return rule
-    bare = functools.partial(rule.f, **dict(rule.params))
-    rebuilt = _compat.WrappedFun(rule.f, bare, (), (), rule.params, None, rule.debug_info)
-    for (transform, static), store in zip(reversed(rule.transforms), reversed(rule.stores)):
-        rebuilt = rebuilt.wrap(_aimed(transform, found.pop()) if _is_map(transform) else transform, static, store)
+    return _with_aims(rule, [functools.partial(getattr, store, "val") for store in _stores(function)])
+
+
+def widened(function: Any, rule_axes: Sequence[Sequence[int | None]]) -> Any:
+    """If the rule maps a result that ``function`` did not, the function to trace again in its place."""
+    aims = [list(theirs[len(theirs) - len(own) :]) for theirs, own in zip(rule_axes, axes(function))]
+    if aims == [list(own) for own in axes(function)]:
+        return None
+    for store in function.stores:
+        if store is not None:
+            store.reset()
+    return _with_aims(function, [aim.copy for aim in aims])
+
+
+def _with_aims(function: Any, aims: list[Callable[[], Sequence[int | None]]]) -> Any:
+    if not aims or len(aims) != len(_stores(function)):
+        return function
+    bare = functools.partial(function.f, **dict(function.params))
+    rebuilt = _compat.WrappedFun(function.f, bare, (), (), function.params, None, function.debug_info)
+    for (transform, static), store in zip(reversed(function.transforms), reversed(function.stores)):
+        rebuilt = rebuilt.wrap(_aimed(transform, aims.pop()) if _is_map(transform) else transform, static, store)
     return rebuilt
 
 
-def _aimed(transform: Callable[..., Any], wanted: Any) -> Callable[..., Any]:
+def _aimed(transform: Callable[..., Any], wanted: Callable[[], Sequence[int | None]]) -> Callable[..., Any]:
     def aimed(rule: Any, store: Any, tag: Any, axis: Any, *args: Any) -> Sequence[Any]:
         results = list(transform(rule, store, tag, axis, *args))
-        axes = list(store.val)
+        found = list(store.val)
         # Residuals come before the outputs, and tangents after them.
-        for index, target in enumerate(wanted.val, len(axes) - len(wanted.val)):
-            if target is None or target == axes[index]:
+        for index, target in enumerate(wanted(), len(found) - len(wanted())):
+            if target is None or target == found[index]:
                 continue
-            results[index] = output = _compat.move_batch_axis(results[index], axis, axes[index], target)
+            results[index] = output = _compat.move_batch_axis(results[index], axis, found[index], target)
             if transform.__name__ == _MAP_JVP:
-                tangent = results[len(axes) + index]
-                results[len(axes) + index] = (
+                tangent = results[len(found) + index]
+                results[len(found) + index] = (
                     _compat.SymbolicZero(jax.typeof(output).to_tangent_aval())
                     if isinstance(tangent, _compat.SymbolicZero)
-                    else _compat.move_batch_axis(tangent, axis, axes[index], target)
+                    else _compat.move_batch_axis(tangent, axis, found[index], target)
                 )
-            axes[index] = target
+            found[index] = target
         store.reset()
-        store.store(tuple(axes))  # the backward rule reads its cotangents' axes from here
+        store.store(tuple(found))  # the backward rule reads its cotangents' axes from here
         return results
 
     return aimed

@@ -87,7 +87,10 @@ def _read_op(eqn: Eqn, args: Sequence[Atom]) -> Op:
 def _inline(ops: list[Op], eqn: Eqn, args: Sequence[Atom]) -> list[Atom]:
     called = callee(eqn.primitive.name, eqn.params)
     # Inside one of JAX's own functions, the line that means something to the user is that of the call.
-    source = functools.partial(_compat.inlined_source, eqn.source_info, keep_line=not _is_jax_function(called))
+    keep_line, call = not _is_jax_function(called), eqn.source_info
+    if eqn.primitive.name == "jit":  # a profile names the call, as if it were still there
+        call = _compat.with_scope(call, f"jit({eqn.params['name']})")
+    source = functools.partial(_compat.inlined_source, call, keep_line=keep_line)
     return splice(ops, program_of(called), args, source)
 
 

@@ -27,7 +27,7 @@ class _Cell:
 
     def store(self) -> None:
         if self.value is not self.stored:
-            self.home[...] = lax.stop_gradient(self.value)
+            self.home[...] = self.value
             self.stored = self.value
 
 
@@ -35,20 +35,43 @@ def without_refs(jaxpr: Jaxpr, consts: Sequence[Any]) -> tuple[Jaxpr, Sequence[A
     """An equivalent jaxpr and its constants. A reference from outside is read once, first, and written once, last."""
     if not _compat.uses_refs(jaxpr):
         return jaxpr, consts
+    avals = [binder.aval for binder in _compat.binders(jaxpr)[len(consts) :]]
+    return _compat.trace_to_jaxpr(lambda *args: _replay(jaxpr, [*consts, *args]), avals)
 
-    def open_cell(ref: Any) -> _Cell:
-        value = ref[...]
-        return _Cell(value, ref, value)
 
-    def replay(*args: Any) -> list[Any]:
-        operands = [open_cell(x) if _compat.is_ref(jax.typeof(x)) else x for x in (*consts, *args)]
-        results = _evaluate(_compat.open_jaxpr(jaxpr), operands)
-        for cell in _cells(operands):
-            if cell.written:
-                cell.store()
-        return [result.home if isinstance(result, _Cell) else result for result in results]
+def without_ref_arguments(jaxpr: Jaxpr, consts: Sequence[Any], args: Sequence[Any]) -> tuple[Jaxpr, Any, list[int]]:
+    """As ``without_refs``, but for each reference among ``args`` the jaxpr takes its contents.
 
-    return _compat.trace_to_jaxpr(replay, [binder.aval for binder in _compat.binders(jaxpr)[len(consts) :]])
+    After its results it gives the new contents of those that it writes, whose positions are returned too.
+    """
+    refs = [x for x in (*consts, *args) if _compat.is_ref(jax.typeof(x))]
+    if len({id(_compat.referent(ref)) for ref in refs}) < len(refs):  # a write to one cell would not reach the other
+        raise ValueError("A Ref that is differentiated must be given only once, and not be closed over as well.")
+    avals, written = [jax.typeof(arg) for arg in args], []
+
+    def replay(*values: Any) -> list[Any]:
+        operands = [_Cell(x, arg, x) if _compat.is_ref(aval) else x for x, arg, aval in zip(values, args, avals)]
+        results, changes = _replay(jaxpr, [*consts, *operands]), _changes(operands)
+        written.extend(index for index, value in enumerate(changes) if value is not None)
+        return [*results, *(changes[index] for index in written)]
+
+    return *_compat.trace_to_jaxpr(replay, [a.inner_aval if _compat.is_ref(a) else a for a in avals]), written
+
+
+def _replay(jaxpr: Jaxpr, given: Sequence[Any]) -> list[Any]:
+    """Run a jaxpr with a cell for each real reference among its operands, and store what it wrote to those."""
+    opened = {}
+    for index, x in enumerate(given):
+        if not isinstance(x, _Cell) and _compat.is_ref(jax.typeof(x)):
+            opened[index] = _Cell(value := x[...], x, value)
+    results = _evaluate(_compat.open_jaxpr(jaxpr), [opened.get(index, x) for index, x in enumerate(given)])
+    for cell in opened.values():
+        if cell.written:
+            cell.store()
+    for cell in _cells(results):
+        if cell.home is None:
+            cell.home = jax.new_ref(cell.value)
+    return [result.home if isinstance(result, _Cell) else result for result in results]
 
 
 def run_on_values(jaxpr: Jaxpr, operands: Sequence[Any], values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -280,25 +303,52 @@ def _needs_real_refs(jaxpr: Jaxpr) -> bool:
 def _through_real_refs(eqn: Eqn, args: Sequence[Any]) -> Sequence[Any]:
     """Hand the op real references, as a custom rule that stashes its cotangent needs.
 
-    No rule says how a derivative would pass through them, so what comes out is guarded against being asked for one.
+    A ``custom_vjp`` gives cotangents for the references that it reads. Otherwise no rule says how a derivative would
+    pass through them, so what comes out is guarded against being asked for one.
     """
     cells, sources = _cells(args), _contents(args)
     real = {cell: jax.new_ref(lax.stop_gradient(cell.value)) if cell.home is None else cell.home for cell in cells}
     for cell in cells:
         if cell.home is not None:
             cell.store()
-    results = _bind(eqn, [real[arg] if isinstance(arg, _Cell) else arg for arg in args])
+    operands = [real[arg] if isinstance(arg, _Cell) else arg for arg in args]
+    held = {index: arg.value for index, arg in enumerate(args) if isinstance(arg, _Cell)}
+    writes = _compat.writes_refs(eqn)
     line = _compat.user_line(eqn.source_info)
-    guard = _guard(f"{eqn.primitive.name} at {line}" if line else eqn.primitive.name)
-    if _compat.uses_refs(eqn):
-        results = [guard(result, _contents(cells)) for result in results]
-    for cell in cells:
-        cell.value = cell.stored = guard(real[cell][...], sources if _compat.writes_refs(eqn) else [cell.value])
+    refuse = functools.partial(_refuse, f"{eqn.primitive.name} at {line}" if line else eqn.primitive.name)
+    guard = _guard(refuse)
+    if eqn.primitive.name == "custom_vjp_call" and not writes and min(held) >= eqn.params["num_consts"]:
+        results = _compat.bind_with_ref_contents(
+            eqn, operands, held, refuse if _compat.uses_refs(eqn) else lambda: None
+        )
+    else:
+        results = _bind(eqn, operands)
+        if _compat.uses_refs(eqn):
+            results = [guard(result, _contents(cells)) for result in results]
+    for cell in cells:  # a forward rule may write where the function does not, but that has no derivative
+        now = real[cell][...]
+        cell.value = cell.stored = guard(now, sources) if writes else _with_tangent_of(now, cell.value)
         cell.written = True
     return results
 
 
-def _guard(culprit: str) -> Callable[[Any, Sequence[Any]], Any]:
+@jax.custom_jvp
+def _with_tangent_of(value: Any, other: Any) -> Any:
+    return value
+
+
+_with_tangent_of.defjvp(lambda primals, tangents: (_with_tangent_of(*primals), tangents[1]))
+
+
+def _refuse(culprit: str) -> None:
+    raise MissingRuleError(
+        f"The derivative would have to pass through a Ref that is given to {culprit}, whose rule does not "
+        "cover it. Pass the Ref's value in, and return the new one; or apply jax.lax.stop_gradient to what "
+        "is written to the Ref."
+    )
+
+
+def _guard(refuse: Callable[[], None]) -> Callable[[Any, Sequence[Any]], Any]:
     """An identity function of its first argument, which refuses to be differentiated by any of the others."""
 
     @jax.custom_jvp
@@ -307,11 +357,7 @@ def _guard(culprit: str) -> Callable[[Any, Sequence[Any]], Any]:
 
     def rule(primals: Any, tangents: Any) -> Any:
         if any(not isinstance(t, _compat.SymbolicZero) and t.dtype != jax.dtypes.float0 for t in tangents[1]):
-            raise MissingRuleError(
-                f"The derivative would have to pass through a Ref that is given to {culprit}, whose rule does not "
-                "cover it. Pass the Ref's value in, and return the new one; or apply jax.lax.stop_gradient to what "
-                "is written to the Ref."
-            )
+            refuse()
         return through_a_ref(*primals), tangents[0]
 
     through_a_ref.defjvp(rule, symbolic_zeros=True)

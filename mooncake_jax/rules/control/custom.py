@@ -8,13 +8,16 @@ import jax
 import jax.numpy as jnp
 
 from ... import _compat
-from ...engine.cotangents import Cotangent, dense, is_differentiable, zero_tangent
+from ...engine.cotangents import Cotangent, dense, dense_form, is_differentiable, zero_tangent
 from ...engine.derivatives import Pushforward
 from ...engine.registry import built_in
 from ...engine.site import Site
 from ...errors import RuleError
+from ...program.custom_calls import NEEDS_VALUES
+from ...program.deferred import deferred
 from ...program.ir import Program, prune
 from ...program.lazy import revive
+from ...program.logs import logged
 from ...program.read import program_of
 from ..define import cast, total
 
@@ -57,7 +60,8 @@ def traced_apart(site: Site, function: Callable[..., Any], operands: Sequence[An
         out_trees.append(out_tree)
         return results
 
-    traced = _compat.trace_to_jaxpr(flat, [jax.typeof(leaf) for leaf in tracers.values()])
+    with _compat.callers_x64([*site.avals, *site.out_avals]):
+        traced = _compat.trace_to_jaxpr(flat, [jax.typeof(leaf) for leaf in tracers.values()])
     return out_trees[0].unflatten(_evaluate(site, *traced, operands, *tracers.values()))
 
 
@@ -75,7 +79,8 @@ def closure_pushforward(site: Site, body: Program, in_closure: Sequence[bool]) -
 def custom_jvp(site: Site) -> Callable[..., Any]:
     count = site.params["num_consts"]
     is_zero = [site.params["symbolic_zeros"] and not active for active in site.active[count:]]
-    jaxpr, consts, out_is_zero = site.params["jvp_jaxpr_fun"].call_wrapped(*is_zero)
+    with _compat.callers_x64([*site.avals, *site.out_avals]):
+        jaxpr, consts, out_is_zero = site.params["jvp_jaxpr_fun"].call_wrapped(*is_zero)
     # The rule says nothing about values that the function closes over, so their derivative comes from the body.
     in_closure = [active and index < count for index, active in enumerate(site.active)]
     body = closure_pushforward(site, program_of(site.params["call_jaxpr"]), in_closure) if any(in_closure) else None
@@ -119,12 +124,18 @@ def custom_vjp(site: Site) -> Callable[..., Any]:
     site.ran_user_code = True
 
     def rule(*args: Any) -> Any:
-        jaxpr, consts, forwarded = _compat.trace_custom_vjp_forward(site.params, perturbed)
+        with _compat.callers_x64([*site.avals, *site.out_avals]):
+            jaxpr, consts, forwarded = _compat.trace_custom_vjp_forward(site.params, perturbed)
         computed = iter(_evaluate(site, jaxpr, consts, args, *args[count:]))
         residuals = [next(computed) if index is None else args[index] for index in forwarded]
 
         def pullback(cotangents: Sequence[Any]) -> list[Cotangent]:
-            pulled = traced_apart(site, functools.partial(call_backward, site), args, residuals, cotangents)
+            try:
+                pulled = traced_apart(site, functools.partial(call_backward, site), args, residuals, cotangents)
+            except NEEDS_VALUES:
+                if not site.context.eager:
+                    raise
+                pulled = _backward_on_values(site, residuals, cotangents)
             return [*[None] * count, *map(as_dtype, pulled, site.avals[count:])]
 
         return list(computed), pullback
@@ -138,8 +149,21 @@ def call_backward(site: Site, residuals: Sequence[Any], cotangents: Sequence[Any
         _compat.SymbolicZero(aval.to_ct_aval()) if c is None and site.params["symbolic_zeros"] else dense(c, aval)
         for c, aval in zip(cotangents, site.out_avals)
     ]
-    returned = _compat.custom_vjp_cotangents(site.params["bwd"].call_wrapped(*residuals, *given))
-    return [None if isinstance(c, (_compat.Zero, _compat.SymbolicZero)) else c for c in returned]
+    returned, logs = _compat.custom_vjp_cotangents(site.params["bwd"].call_wrapped(*residuals, *given))
+    return logged([None if isinstance(c, (_compat.Zero, _compat.SymbolicZero)) else c for c in returned], logs)
+
+
+def _backward_on_values(site: Site, residuals: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+    """Outside ``jit`` a backward function may branch on its arguments, or give them to NumPy. It is called later."""
+    count, (leaves, tree) = site.params["num_consts"], jax.tree.flatten((residuals, cotangents))
+    avals = {index: aval for index, aval in enumerate(site.avals[count:]) if site.active[count + index]}
+
+    def backward(*values: Any) -> list[Any]:
+        pulled = call_backward(site, *tree.unflatten(values))
+        return [dense(as_dtype(pulled[index], aval), aval) for index, aval in avals.items()]
+
+    found = dict(zip(avals, deferred(backward, leaves, [*map(dense_form, avals.values())])))
+    return [found.get(index) for index in range(len(site.avals) - count)]
 
 
 def as_dtype(cotangent: Any, aval: _compat.Aval) -> Any:

@@ -16,6 +16,7 @@ from ...engine.cotangents import Cotangent, is_differentiable
 from ...engine.registry import Rule, built_in
 from ...engine.site import Site
 from ...program.ir import Program
+from ...program.logs import logged
 from ...program.stage import stage
 from .custom import add_tangents, as_dtype, closure_pushforward, require_constant_closure, traced_apart
 
@@ -104,9 +105,9 @@ def hi_primitive_vjp(site: Site) -> Callable[..., Any] | None:
         return outputs, lambda given: traced_apart(site, _backward(prim, site.active), args, saved, given)
 
     def by_transpose(*args: Any) -> Any:
-        def transpose(given: Sequence[Any], *sums: Any) -> None:
+        def transpose(given: Sequence[Any], *sums: Any) -> Any:
             each = zip(prim.in_tree.flatten_up_to(sums), args, site.active)
-            prim.transpose(given, *prim.in_tree.unflatten([total if on else arg for total, arg, on in each]))
+            return prim.transpose(given, *prim.in_tree.unflatten([total if on else arg for total, arg, on in each]))
 
         return site.bind(*args), lambda given: _accumulate(prim, transpose, given, site.active)
 
@@ -152,6 +153,6 @@ def _accumulate(prim: Any, rule: Callable[..., Any], given: Sequence[Any], activ
         (_compat.Accumulator if on else _compat.NullAccumulator)(aval.to_ct_aval())
         for on, aval in zip(wanted, prim.in_avals_flat)
     ]
-    rule(prim.out_tree.unflatten(cotangents), *prim.in_tree.unflatten(sums))
+    logs = rule(prim.out_tree.unflatten(cotangents), *prim.in_tree.unflatten(sums))
     each = zip(sums, wanted, prim.in_avals_flat)
-    return [as_dtype(_plain(total.freeze()), aval) if on else None for total, on, aval in each]
+    return logged([as_dtype(_plain(total.freeze()), aval) if on else None for total, on, aval in each], logs)

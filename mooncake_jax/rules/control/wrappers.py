@@ -89,12 +89,52 @@ def custom_vmap_forward(site: Site) -> Callable[..., Any] | None:
     if site.op.has_effects:
         return None
 
-    def push(program: Program, args: Sequence[Any], seeds: Sequence[Any]) -> list[Any]:
-        each = zip(site.pushforward(program, site.active, site.wanted).run(args, seeds)[1], program.out_avals)
-        tangents = [zero_tangent(aval) if tangent is None else tangent for tangent, aval in each]
-        return [tangent if wanted else None for tangent, wanted in zip(tangents, site.wanted)]
+    count = len(site.out_avals)
 
-    return lambda args, seeds: (site.bind(*args), _batched_by_rule(site, push)(list(args), list(seeds)))
+    def push(program: Program, args: Sequence[Any], seeds: Sequence[Any]) -> list[Any]:
+        outputs, pushed = site.pushforward(program, site.active, site.wanted).run(args, seeds)
+        tangents = [zero_tangent(aval) if t is None else t for t, aval in zip(pushed, program.out_avals)]
+        return [*outputs, *(tangent if wanted else None for tangent, wanted in zip(tangents, site.wanted))]
+
+    plain = jax.custom_batching.custom_vmap(lambda args, seeds: push(_body(site.op), args, seeds))
+
+    @plain.def_vmap
+    def batched(size: int, is_batched: Any, args: Sequence[Any], seeds: Sequence[Any]) -> Any:
+        """As in JAX, the rule is given what is mapped along with its tangent, and ``vmap`` sees to the rest."""
+        both = [mapped and also is not False for mapped, also in zip(*is_batched)]
+        axes = [[0 if flag and not joint else None for flag, joint in zip(flags, both)] for flags in is_batched]
+        out_batched: list[bool] = []
+
+        def by_rule(*values: Any) -> list[Any]:
+            results, flags = _compat.call_vmap_rule(site.params, size, both, values)
+            out_batched[:] = flags
+            return results
+
+        def one(args: Sequence[Any], seeds: Sequence[Any]) -> list[Any]:
+            program, _ = stage(by_rule, *map(jax.typeof, args))
+            each = zip(program.out_avals, site.out_avals, out_batched)
+            if not all(both) and any(got.shape != (*[size] * flag, *aval.shape) for got, aval, flag in each):
+                raise ValueError("The rule takes an argument for mapped that is not.")
+            return push(program, args, seeds)
+
+        if not jax.tree.leaves(axes):
+            results = one(args, seeds)
+            return results, [None if x is None else flag for x, flag in zip(results, out_batched * 2)]
+        try:
+            results, mapped = _compat.vmap_where_needed(one, axes, size, list(args), list(seeds))
+        except Exception:  # not every rule copes with that, so it gets the arguments as they were mapped
+            results = _batched_by_rule(site, push).vmap_rule(size, is_batched, args, seeds)[0]
+            return results, jax.tree.map(lambda _: True, results)
+        # What both have mapped has an example on its diagonal.
+        each = list(zip(results, mapped, out_batched * 2))
+        results = [x[jnp.arange(size), jnp.arange(size)] if outer and inner else x for x, outer, inner in each]
+        return results, [None if x is None else outer or inner for x, outer, inner in each]
+
+    def rule(args: Sequence[Any], seeds: Sequence[Any]) -> Any:
+        results = plain(list(args), list(seeds))
+        return results[:count], results[count:]
+
+    return rule
 
 
 # ---- linear maps that come with their transposes
