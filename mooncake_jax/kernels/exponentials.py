@@ -47,9 +47,8 @@ def erfc(x: Array) -> Array:
 
 
 def logistic_slope(x: Array) -> Array:
-    """From the argument, because the result has no digits left to subtract once it is near 1."""
-    small = decay(jnp.where(x.real < 0, x, -x) if jnp.iscomplexobj(x) else -abs(x))
-    return small / lax.square(1 + small)
+    """One op in every precision, with a slope of its own: that of its formula would cancel near 0."""
+    return _quick_p.bind(x, function="logistic_slope")
 
 
 def tanh_slope(x: Array) -> Array:
@@ -109,6 +108,12 @@ def _logistic(x: Array) -> Array:
     return jnp.where(x < 0, small, 1) / (1 + small)
 
 
+def _logistic_slope(x: Array) -> Array:
+    """From the argument, because the result has no digits left to subtract once it is near 1."""
+    small = decay(jnp.where(x.real < 0, x, -x) if jnp.iscomplexobj(x) else -abs(x))
+    return small / lax.square(1 + small)
+
+
 def _tanh(x: Array) -> Array:
     """Selections are single instructions, where a minimum or a maximum takes several to keep NaN."""
     square = jnp.where(x * x > _TANH_FLAT**2, _TANH_FLAT**2, x * x)
@@ -138,6 +143,7 @@ _FUNCTIONS = {
     "decay": _Function(lax.exp, _decay, lambda y, x: y),
     "shared_decay": _Function(lax.exp, _shared_decay, lambda y, x: y, is_fenced=True),
     "logistic": _Function(lax.logistic, _logistic, lambda y, x: logistic_slope(x)),
+    "logistic_slope": _Function(_logistic_slope, _logistic_slope, lambda y, x: -y * tanh(x / 2), is_fenced=True),
     "tanh": _Function(lax.tanh, _tanh, lambda y, x: tanh_slope(x), is_fenced=True),
     "erfc": _Function(lax.erfc, _erfc, lambda y, x: erfc_slope(x)),
 }
@@ -161,7 +167,7 @@ def _for_cpu(x: Array, *, function: str) -> Array:
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Array], *, function: str) -> tuple[Array, Array]:
-    y = _apply(function, primals[0])
+    y = _quick_p.bind(primals[0], function=function)
     return y, times_slope(tangents[0], y, primals[0], function=function)
 
 

@@ -6,6 +6,7 @@ term back, over a length fixed in advance, because a test for convergence would 
 parameter a fraction ends exactly, but its derivative does not.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,7 @@ from jax import lax
 
 from ..kernels.polynomials import horner
 from .define import elementwise
-from .slopes import by_forward_passes, in_full_precision, slope_of
+from .slopes import by_forward_passes, in_full_precision, slope_of, zero_with_slope
 from .special import BERNOULLI
 
 _MOST_TERMS = 1_000_000
@@ -147,18 +148,22 @@ def _beta_tail(a: Any, b: Any, x: Any) -> Any:
     return jnp.where(is_upper, -tail, tail)
 
 
-def _betainc_by_shape(index: int) -> Callable[..., Any]:
-    slope = in_full_precision(by_forward_passes(slope_of(_beta_tail, index)))
+@functools.cache
+def betainc_by_shape(index: int) -> Callable[..., Any]:
+    inside = by_forward_passes(slope_of(_beta_tail, index))
+    # An infinite mixed derivative is left to the other order of differentiation, lest it spoil the finite ones.
+    at_ends = zero_with_slope(lambda *args: jnp.nan_to_num(slope_of(beta_density, index)(*args), posinf=0, neginf=0))
 
-    def partial(t: Any, y: Any, a: Any, b: Any, x: Any) -> Any:
+    @in_full_precision
+    def slope(a: Any, b: Any, x: Any) -> Any:
         is_end = (x == 0) | (x == 1)
-        return t * jnp.where(jnp.isnan(y), y, jnp.where(is_end, 0, slope(a, b, jnp.where(is_end, 0.5, x))))
+        return jnp.where(is_end, at_ends(a, b, x), inside(a, b, jnp.where(is_end, 0.5, x)))
 
-    return partial
+    return slope
 
 
 @in_full_precision
-def _beta_density(a: Any, b: Any, x: Any) -> Any:
+def beta_density(a: Any, b: Any, x: Any) -> Any:
     low, log_low = _power_times(x, a - 1, lambda is_zero: lax.log(jnp.where(is_zero, 1, x)))
     high, log_high = _power_times(1 - x, b - 1, lambda is_zero: lax.log1p(-jnp.where(is_zero, 0, x)))
     return low * high * lax.exp(log_low + log_high - _log_beta(a, b))
@@ -166,7 +171,7 @@ def _beta_density(a: Any, b: Any, x: Any) -> Any:
 
 elementwise(
     "regularized_incomplete_beta",
-    _betainc_by_shape(0),
-    _betainc_by_shape(1),
-    lambda t, y, a, b, x: t * _beta_density(a, b, x),
+    lambda t, y, a, b, x: t * jnp.where(jnp.isnan(y), y, betainc_by_shape(0)(a, b, x)),
+    lambda t, y, a, b, x: t * jnp.where(jnp.isnan(y), y, betainc_by_shape(1)(a, b, x)),
+    lambda t, y, a, b, x: t * beta_density(a, b, x),
 )

@@ -1,6 +1,5 @@
 """JAX's own functions whose derivatives, as JAX writes them, are wrong at an edge or in a tail."""
 
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,8 +15,8 @@ from ..program.patterns import Graph, Rewrite, fused, jax_function
 from ..program.read import program_of
 from .define import Partial, elementwise
 from .elementary import LN2
-from .slopes import in_full_precision, zero_with_no_slope
-from .special import I0_SERIES, I1_OVER_X_SERIES
+from .slopes import in_full_precision, jax_special, zero_with_no_slope
+from .special import I0_SERIES, I1_OVER_X_SERIES, normal_tail_series, normal_tail_start
 from .structure import behind, on_aligned_operands, operands, replayed_on_aligned, scalar_constant
 from .vanishing import vanishing_test
 
@@ -37,18 +36,11 @@ def _replace(source: str, *partials: Partial, value: Callable[..., Any] | None =
 @pattern("custom_jvp_call", fast=False)
 def stock_function(op: Op, graph: Graph) -> Rewrite | None:
     replacement = _REPLACEMENTS.get(jax_function(op) or "")
-    if replacement is None or not all(jnp.issubdtype(atom.aval.dtype, jnp.floating) for atom in op.inputs):
+    if replacement is None or not jnp.issubdtype(dtype := op.outputs[0].aval.dtype, jnp.floating):
         return None
-    return on_aligned_operands(op, replacement(op))
-
-
-def _scipy(name: str) -> Callable[..., Any]:
-    def function(*xs: Any) -> Any:
-        import jax.scipy.special  # slow to import, and already imported by any program that gets here
-
-        return getattr(jax.scipy.special, name)(*xs)
-
-    return function
+    # JAX's own rule fails on an integer, as in the `xlogy(-1, scale)` of the Gumbel distribution.
+    as_float = lambda x: x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(dtype)
+    return on_aligned_operands(op, lambda *xs: replacement(op)(*map(as_float, xs)))
 
 
 def _over(x: Any, y: Any) -> Any:
@@ -62,47 +54,36 @@ def _share(a: Any, b: Any, unit: float) -> Any:
     return lax.logistic(jnp.where((a == -jnp.inf) & (b == -jnp.inf), -jnp.inf, unit * (a - b)))
 
 
-# Beyond this, in units of the standard deviation, the normal distribution's asymptotic series is exact in float64.
-_TAIL = 12
-_DOUBLE_FACTORIALS = list(itertools.accumulate(range(1, 30, 2), lambda a, b: a * b))
-
-
-def _tail_series(x: Any, is_far: Any, sign: int) -> Any:
-    """``u + 3 u**2 + 15 u**3 + ...`` for ``u = sign / x**2``, where ``is_far``."""
-    u = sign * lax.square(1 / jnp.where(is_far, x, _TAIL))
-    return u * horner(u, list(map(float, _DOUBLE_FACTORIALS)))
-
-
 @in_full_precision
 def _log_ndtr_slope(x: Any) -> Any:
-    is_far = x < -_TAIL
+    is_far = x < -normal_tail_start(x.dtype)
     near = jnp.where(is_far, 0, x) / math.sqrt(2)
     direct = math.sqrt(2 / math.pi) * lax.exp(-(near * near)) / lax.erfc(-near)
-    return jnp.where(is_far, -x / (1 + _tail_series(x, is_far, -1)), direct)
+    return jnp.where(is_far, -x / (1 + normal_tail_series(x, is_far, -1)), direct)
 
 
 def _erfcx_slope(y: Any, x: Any) -> Any:
-    is_far = math.sqrt(2) * x > _TAIL
+    is_far = math.sqrt(2) * x > normal_tail_start(x.dtype)
     peak = 2 / math.sqrt(math.pi)
-    return jnp.where(is_far, peak * _tail_series(math.sqrt(2) * x, is_far, -1), 2 * x * y - peak)
+    return jnp.where(is_far, peak * normal_tail_series(math.sqrt(2) * x, is_far, -1), 2 * x * y - peak)
 
 
 def _dawsn_slope(y: Any, x: Any) -> Any:
-    is_far = math.sqrt(2) * abs(x) > _TAIL
-    return jnp.where(is_far, -_tail_series(math.sqrt(2) * x, is_far, 1), 1 - 2 * x * y)
+    is_far = math.sqrt(2) * abs(x) > normal_tail_start(x.dtype)
+    return jnp.where(is_far, -normal_tail_series(math.sqrt(2) * x, is_far, 1), 1 - 2 * x * y)
 
 
 _replace(
     "scipy/special.py:xlogy",
     lambda t, _, x, y: t * lax.log(y),
     lambda t, _, x, y: t * _over(x, y),
-    value=_scipy("xlogy"),
+    value=jax_special("xlogy"),
 )
 _replace(
     "scipy/special.py:xlog1py",
     lambda t, _, x, y: t * lax.log1p(y),
     lambda t, _, x, y: t * _over(x, 1 + y),
-    value=_scipy("xlog1py"),
+    value=jax_special("xlog1py"),
 )
 _replace(
     "lax/other.py:logaddexp",
@@ -117,8 +98,12 @@ _replace(
     value=jnp.logaddexp2,
 )
 _replace("scipy/special.py:log_ndtr", lambda t, y, x: t * _log_ndtr_slope(x))
-_replace("scipy/special.py:_erfcx", lambda t, y, x: t * in_full_precision(_erfcx_slope)(y, x), value=_scipy("erfcx"))
-_replace("scipy/special.py:_dawsn", lambda t, y, x: t * in_full_precision(_dawsn_slope)(y, x), value=_scipy("dawsn"))
+_replace(
+    "scipy/special.py:_erfcx", lambda t, y, x: t * in_full_precision(_erfcx_slope)(y, x), value=jax_special("erfcx")
+)
+_replace(
+    "scipy/special.py:_dawsn", lambda t, y, x: t * in_full_precision(_dawsn_slope)(y, x), value=jax_special("dawsn")
+)
 
 
 # ---- custom_jvp functions whose bodies, with our rules and the patterns below, do better than their rules

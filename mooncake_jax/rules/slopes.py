@@ -97,3 +97,33 @@ def in_full_precision(function: Function) -> Function:
         )
 
     return widened
+
+
+def jax_special(name: str) -> Function:
+    """A function of ``jax.scipy.special``, which is slow to import, and is not needed until a program has used it."""
+
+    def function(*xs: Any) -> Any:
+        import jax.scipy.special
+
+        return getattr(jax.scipy.special, name)(*xs)
+
+    return function
+
+
+def zero_with_slope(slope: Function) -> Function:
+    """A function that is 0 at the given last argument, whatever the others, and has this ``slope`` by the last.
+
+    An integral is so at its start. A plain 0 would lose the mixed derivatives.
+    """
+    wrapped = jax.custom_jvp(lambda *args: jnp.zeros_like(args[-1]))
+
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        last = len(primals) - 1
+        given = ((index, t) for index, t in enumerate(tangents) if not isinstance(t, _compat.SymbolicZero))
+        terms = [
+            t * (slope if index == last else zero_with_slope(slope_of(slope, index)))(*primals) for index, t in given
+        ]
+        return wrapped(*primals), total(terms)
+
+    wrapped.defjvp(rule, symbolic_zeros=True)
+    return wrapped

@@ -17,6 +17,19 @@ elementwise("erf", lambda t, y, x: t * -erfc_slope(x))
 elementwise("erfc", lambda t, y, x: t * erfc_slope(x), quick=erfc)
 elementwise("erf_inv", lambda t, y, x: t * (lax.exp(y * y) / ERF_PEAK))
 
+_DOUBLE_FACTORIALS = list(map(float, itertools.accumulate(range(1, 36, 2), lambda a, b: a * b)))
+
+
+def normal_tail_start(dtype: Any) -> float:
+    """Beyond this many standard deviations, the normal distribution's asymptotic series is exact in ``dtype``."""
+    return 11 if jnp.finfo(dtype).bits > 32 else 6.25
+
+
+def normal_tail_series(x: Any, is_far: Any, sign: int) -> Any:
+    """``u + 3 u**2 + 15 u**3 + ...`` for ``u = sign / x**2``, where ``is_far``."""
+    u = sign * lax.square(1 / jnp.where(is_far, x, normal_tail_start(x.dtype)))
+    return u * horner(u, _DOUBLE_FACTORIALS)
+
 
 # ---- gamma and zeta
 
@@ -29,6 +42,16 @@ def _trigamma(x: Any) -> Any:
     direct = jnp.where(is_far, horner(1 / jnp.where(is_far, x, 1), [None, 1, 1 / 2, 1 / 6]), direct)
     fraction = jnp.where(is_reflected, x - lax.round(x), 0.5)
     return jnp.where(is_reflected, lax.square(math.pi / lax.sin(math.pi * fraction)) - direct, direct)
+
+
+@in_full_precision
+def _polygamma(order: Any, x: Any) -> Any:
+    """For an order of at least 1. XLA's is wrong below about -9, so there the sum is split at its poles."""
+    is_negative = x < 0
+    below, above = (jnp.where(is_negative, gap, 1) for gap in (x - lax.floor(x), lax.ceil(x) - x))
+    direct = lax.polygamma(order, jnp.where(is_negative, 1 - x, x))
+    sign = 2 * lax.rem(order, jnp.full_like(order, 2)) - 1
+    return jnp.where(is_negative, lax.polygamma(order, below) + sign * (lax.polygamma(order, above) - direct), direct)
 
 
 def _polygamma_by_order(t: Any, y: Any, order: Any, x: Any) -> Any:
@@ -59,7 +82,7 @@ _zeta_slope = in_full_precision(by_forward_passes(slope_of(_hurwitz_zeta, 0)))
 
 elementwise("lgamma", lambda t, y, x: t * lax.digamma(x))
 elementwise("digamma", lambda t, y, x: t * _trigamma(x))
-elementwise("polygamma", _polygamma_by_order, lambda t, y, order, x: t * lax.polygamma(order + 1, x))
+elementwise("polygamma", _polygamma_by_order, lambda t, y, order, x: t * _polygamma(order + 1, x))
 elementwise(
     "zeta",
     lambda t, y, s, q: t * jnp.where(jnp.isnan(y), y, _zeta_slope(s, q)),

@@ -19,6 +19,12 @@ def level_of_a_sample(a):
 
 
 RECORDS = [
+    Record(
+        "with_slopes",
+        lambda x, y: (jax.scipy.special.spence(x), jax.scipy.special.boxcox(x, y)),
+        [(LIMIT, uniform(-0.2, 0.8, 4))],
+        options=FIRST_ORDER,
+    ),
     Record("random_gamma", level_of_a_sample, [(SHAPE,)], options={**FIRST_ORDER, "vmap": False}),
     Record(ONE_ARGUMENT, each_of(ONE_ARGUMENT), [(uniform(-0.8, 0.8, 4),)], options=FIRST_ORDER),
     Record("bessel_i0e bessel_i1e", each_of("bessel_i0e bessel_i1e"), [(uniform(-3, 3, 4),)], options=FIRST_ORDER),

@@ -1,0 +1,64 @@
+"""``betaln`` and ``poch``, whose slopes are differences of ``digamma``."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from ....engine.registry import pattern
+from ....program.ir import Op
+from ....program.patterns import Graph, Rewrite
+from ...slopes import jax_special, zero_with_no_slope
+from ...special import BERNOULLI
+from .expressions import Node, match
+from .replacing import replace_slopes, rewritten, with_slopes
+
+_SHIFT = 10  # from here on, the asymptotic series of digamma is exact in float64
+_betaln, _poch = jax_special("betaln"), jax_special("poch")
+
+
+def _is_pole(x: Any) -> Any:
+    return (x <= 0) & (x == lax.floor(x))
+
+
+def _digamma_rise(x: Any, step: Any) -> Any:
+    """``digamma(x + step) - digamma(x)``. For a short step the two would cancel, so are subtracted term by term."""
+    # Two poles cancel too, by the reflection formula, though only while the step stays whole.
+    are_poles = _is_pole(x) & _is_pole(x + step)
+    x, h = jnp.where(are_poles, 1 - x, x), jnp.where(are_poles, -step, step)
+    is_short = abs(h) < x / 2
+    far = x + _SHIFT
+    p, q = 1 / (far + h), 1 / far
+    polynomial: Any = 0
+    divided_difference: Any = 0  # of the asymptotic series, between p**2 and q**2
+    for k, number in reversed(list(enumerate(BERNOULLI, 1))):
+        polynomial = polynomial * (q * q) + number / (2 * k)
+        divided_difference = divided_difference * (p * p) + polynomial
+    near = sum(h / (x + k + h) / (x + k) for k in range(_SHIFT))
+    short = near + lax.log1p(h * q) + h * p * q * (0.5 + (p + q) * divided_difference)
+    rise = jnp.where(is_short, short, lax.digamma(x + h) - lax.digamma(x))
+    return rise + zero_with_no_slope(step, are_poles)
+
+
+_BETALN_SLOPES = (lambda y, a, b: -_digamma_rise(a, b), lambda y, a, b: -_digamma_rise(b, a))
+
+
+@pattern("select_n", fast=False)
+def sorted_betaln(op: Op, graph: Graph) -> Rewrite | None:
+    """The older JAX's ``betaln`` takes the minimum and maximum of its arguments, which spoils its Hessian at a tie."""
+    direct = graph.producer(op.inputs[-1], "add")
+    if direct is None or graph.producer(direct.inputs[0], "lgamma") is None:
+        return None
+    arguments = match(_betaln, 2, Node.result(op.outputs[0], graph))
+    return rewritten(op, arguments, lambda y, *xs: with_slopes(y, xs, _BETALN_SLOPES)) if arguments else None
+
+
+def _poch_by_start(y: Any, z: Any, m: Any) -> Any:
+    """Near 0 the pole of ``digamma`` meets a zero of the value, so that factor ``z`` is taken out."""
+    is_near = abs(z) < jnp.minimum(abs(z + m) / 2, 0.5)
+    start, length = jnp.where(is_near, z + 1, z), jnp.where(is_near, m - 1, m)
+    rise = _digamma_rise(start, length)
+    return jnp.where(is_near, _poch(start, length) * (1 + z * rise), y * rise)
+
+
+replace_slopes(["scipy/special.py:poch"], _poch_by_start, lambda y, z, m: y * lax.digamma(z + m))
