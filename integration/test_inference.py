@@ -8,6 +8,8 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import optax
+import pytest
+import scipy.stats
 from jax import lax
 from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO, autoguide
 from numpyro.infer.util import initialize_model
@@ -110,3 +112,41 @@ def test_diffrax_fit(witnessed):
 
     ours = run(mj.value_and_grad, mj.differentiable(field, witnessed))
     assert_same(ours, run(jax.value_and_grad, field), rtol=2e-3, atol=2e-4)
+
+
+COUNTS = np.arange(20) % 4
+LOGITS = {
+    "Bernoulli": (lambda z, n: dist.Bernoulli(logits=z).log_prob(n % 2), COUNTS % 2 - 0.5, 0.25),
+    "Binomial": (lambda z, n: dist.Binomial(n + 3, logits=z).log_prob(n), COUNTS - (COUNTS + 3) / 2, (COUNTS + 3) / 4),
+    "Geometric": (lambda z, n: dist.Geometric(logits=z).log_prob(n), (1 - COUNTS) / 2, (COUNTS + 1) / 4),
+}
+
+
+@pytest.mark.parametrize("name", LOGITS)
+def test_numpyro_regression_at_zero_weights(name):
+    log_prob, slopes, curvatures = LOGITS[name]
+    f = lambda w, n: log_prob(X @ w, n).sum()
+    for gradient in (mj.grad(f), jax.jit(mj.grad(f))):
+        np.testing.assert_allclose(gradient(jnp.zeros(3), COUNTS), X.T @ slopes, rtol=1e-5, atol=1e-5)
+    np.testing.assert_allclose(
+        jax.jit(mj.hessian(f))(jnp.zeros(3), COUNTS), -(X.T * curvatures) @ X, rtol=1e-4, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("base", "reference"),
+    [
+        (dist.Normal, scipy.stats.norm),
+        (dist.Cauchy, scipy.stats.cauchy),
+        (dist.Laplace, scipy.stats.laplace),
+        (dist.Logistic, scipy.stats.logistic),
+        (lambda *p: dist.StudentT(5.0, *p), lambda *p: scipy.stats.t(5, *p)),
+    ],
+)
+def test_numpyro_truncation_at_infinity(base, reference):
+    f = lambda p: dist.TruncatedDistribution(base(p[0], p[1]), low=0.0, high=jnp.inf).log_prob(1.0)
+    true = lambda p: reference(*p).logpdf(1) - reference(*p).logsf(0)
+    p = np.array([0.3, 1.2])
+    differences = [(true(p + step) - true(p - step)) / 2e-6 for step in 1e-6 * np.eye(2)]
+    for gradient in (mj.grad(f), jax.jit(mj.grad(f))):
+        np.testing.assert_allclose(gradient(p), differences, rtol=1e-4)

@@ -20,6 +20,7 @@ POINTS = np.array([[0.0, 0.0], [3.0, 4.0], [-3.0, 4.0]])
 PULLS = 2 * np.array([[0.0, -1.6], [1.6, 0.8], [-1.6, 0.8]])
 UNREACHABLE = np.array([[0.0, -INF], [0.0, -INF]])
 DOSES = np.array([0.0, 3.0])
+SPREAD = np.array([[0, 0], [-1, 1]]) / 2**0.5
 HILL = 1.5**0.6
 softmax = scipy.special.softmax
 
@@ -66,6 +67,15 @@ def straight_through_relu(x):
     relu = jax.custom_jvp(jax.nn.relu)
     relu.defjvps(lambda t, y, x: t)
     return relu(x)
+
+
+def matern(r):
+    return (1 + r) * jnp.exp(-r)
+
+
+def of_distance(kernel):
+    """Of the distance that the first two elements make, and a length, which is the third."""
+    return lambda x: kernel(norm(x[:2]), x[2])
 
 
 def adam_step(g):
@@ -168,6 +178,18 @@ ROOTS = {
         [-4, -2, 6],
     ),
     "root of var": (lambda x: jnp.sqrt(jnp.var(x, ddof=1)) + jnp.nanstd(x), [2, 2], [0, 0]),
+    "root of a covariance": (lambda x: jnp.sqrt(jnp.diag(jnp.cov(x))).sum(), [[2, 2], [1, 3]], SPREAD),
+    "root of a weighted covariance": (
+        lambda x: (jnp.cov(x.T, rowvar=False, aweights=np.ones(2)).diagonal() ** 0.5).sum(),
+        [[2, 2], [1, 3]],
+        SPREAD,
+    ),
+    "root of a Gram diagonal": (
+        lambda x: jnp.sqrt(jnp.einsum("ii->i", x @ x.T)).sum() + jnp.sqrt(jnp.trace(x[:1].T @ x[:1])),
+        [[0, 0], [3, 4]],
+        [[0, 0], [0.6, 0.8]],
+    ),
+    "norm in a branch": (lambda x: jnp.sqrt(lax.cond(x[0] < 1, jnp.sum, lambda y: y[0] + 1, x * x)), [0, 0], [0, 0]),
     "identity rotation": (
         lambda v: np.array([0.5, -1, 2]) @ Rotation.from_rotvec(v).apply(np.array([1.0, 2, 3])),
         [0, 0, 0],
@@ -190,6 +212,7 @@ ROOTS = {
     "first step of Adam": (adam_step, [0, 1], [2, 0.5]),
     "float powers": (lambda x: np.array([4, 3, 2, 1]) @ x ** jnp.arange(4.0), 0, 3),
     "zero dose": (lambda p: jnp.sum((DOSES / p[0]) ** p[1]), [2, 0.6], [-0.3 * HILL, HILL * np.log(1.5)]),
+    "exponent that is truncated": (lambda x: jnp.sqrt(x) ** lax.convert_element_type(2.5, int).astype(float), 4, 1),
     "diffusion from time zero": (lambda d: jnp.sqrt(d * DOSES).sum(), 3, 0.5),
     "cube of a cube root": (lambda x: jnp.cbrt(x) ** 3 + jnp.sqrt(x) ** 2, 0, 2),
 }
@@ -274,6 +297,10 @@ INDETERMINATE = {
     "root of a norm": (lambda x: jnp.sqrt(norm(x)), [0, 0], [INF, INF]),
     "power just below 1": (lambda x: x**0.995, 0, INF),
     "root of a plain sum": (lambda x: jnp.sqrt(x[0] ** 2 + x[1]), [0, 0], [0, INF]),
+    "root off a Gram diagonal": (lambda x: jnp.sqrt(jnp.diag(x @ x.T, 1))[0], [[0], [1]], [[INF], [0]]),
+    "root in the other branch": (lambda x: jnp.sqrt(lax.cond(x < 1, lambda: x, lambda: x * x)), 0, INF),
+    "curvature of a rough kernel": (mj.grad(lambda x: jnp.exp(-norm(x[None]))), 0, INF),
+    "third derivative of a Matérn kernel": (mj.grad(mj.grad(lambda x: matern(norm(x[None])))), 0, INF),
     "root of a product": (lambda x: jnp.sqrt(x[0] * x[1] ** 2), [0, 1], [INF, 0]),
     "squares that underflow": (norm, [3e-200, 4e-200], [0.6, 0.8]),
     "exponentials that underflow": (lambda x: jnp.log(jnp.exp(x).sum()), [-800, -800], [0.5, 0.5]),
@@ -300,11 +327,53 @@ def test_an_indeterminate_form_is_never_finite_and_wrong(f, x, true):
     agree(got[np.isfinite(got)], np.array(true)[np.isfinite(got)])
 
 
+def test_a_scalar_divisor_in_float16():
+    """The sum of the quotients, or of their cotangents, is out of range, though the slope is not."""
+    x = jnp.full(1024, 2.0**14, jnp.float16)
+    agree(jax.jit(mj.grad(lambda s: (x / s).astype(float).sum()))(jnp.float16(128)).astype(float), -1024)
+
+
+@pytest.mark.parametrize(("dtype", "length"), [(jnp.float16, 2.0**-10), (jnp.float32, 1e-12)])
+def test_a_tiny_length_leaves_the_gradient_of_a_kernel_finite(dtype, length):
+    f = lambda x, length: jnp.cos(norm(x) / length)
+    for got in jax.jit(mj.grad(f, (0, 1)))(jnp.zeros(2, dtype), dtype(length)):
+        agree(got.astype(float), 0)
+
+
+def test_no_elements():
+    def f(x, t):
+        masked = jnp.where(x > 0, x, -INF) / t
+        return matern(norm(x) / t) + (jnp.exp(masked) + 1 / (1 + jnp.exp(x)) + jnp.sqrt(x) ** 2 + jnp.hypot(x, t)).sum()
+
+    by_x, by_t = jax.jit(mj.grad(f, (0, 1)))(np.zeros((0, 2)), 2.0)
+    assert by_x.shape == (0, 2) and by_t == 0
+
+
 HESSIANS = {
     "where": (lambda x: jnp.where(x > 1, jnp.sqrt(x), x**2).sum(), [-2, 4], np.diag([2, -1 / 32])),
     "minimum of a loss": (lambda x: jnp.sum(jnp.log(x) ** 2, where=KEEP[:2]), [1, 0], np.diag([2, 0])),
     "squared norm": (lambda x: norm(x) ** 2 + jnp.square(x.std()), [0, 0], [[2.5, -0.5], [-0.5, 2.5]]),
     "squared norm over a length": (lambda x: (norm(x[:2]) / x[2]) ** 2, [0, 0, 2], np.diag([0.5, 0.5, 0])),
+    **{
+        name: (of_distance(kernel), [0, 0, 2], np.diag([curvature, curvature, 0]))
+        for name, kernel, curvature in [
+            ("Gaussian kernel", lambda d, s: jnp.exp(-d * d), -2),
+            ("Gaussian kernel with a length", lambda d, s: jnp.exp(-0.5 * d / s * d / s), -0.25),
+            ("rational kernel", lambda d, s: 1 / (1 + (3 * d / s) ** 2), -4.5),
+            ("periodic kernel", lambda d, s: jnp.exp(-2 * jnp.sin(d / s) ** 2), -1),
+            ("Matérn 3/2", lambda d, s: matern(3**0.5 * d / s), -0.75),
+            (
+                "Matérn 5/2",
+                lambda d, s: (1 + 5**0.5 * d / s + 5 * d**2 / (3 * s**2)) * jnp.exp(-(5**0.5) * d / s),
+                -5 / 12,
+            ),
+            ("Wendland kernel", lambda d, s: jnp.maximum(1 - d / s, 0) ** 4 * (4 * d / s + 1), -5),
+            ("sinc of a norm", lambda d, s: jnp.where(d > 0, jnp.sin(d) / d, 1), -1 / 3),
+        ]
+    },
+    "kernel of a clipped distance": (lambda x: matern(jnp.sqrt(jnp.maximum(x @ x, 0))), [0, 0], -np.eye(2)),
+    "norm written twice": (lambda x: norm(x) * norm(x), [0, 0], 2 * np.eye(2)),
+    "fourth derivative of a cosine": (mj.grad(mj.grad(lambda x: jnp.cos(2 * norm(x[None])))), 0, 16),
     "cosine of a norm": (lambda x: jnp.cos(3 * norm(x)) + jnp.cos(norm(x)), [0, 0], -10 * np.eye(2)),
     "identity rotation": (ROOTS["identity rotation"][0], [0, 0, 0], [[-4, 0, 1.75], [0, -6.5, 0.5], [1.75, 0.5, 1.5]]),
     "power spectrum": (lambda x: jnp.sum(abs(jnp.fft.fft(x)) ** 2), [1, 1], 4 * np.eye(2)),

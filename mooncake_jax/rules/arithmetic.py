@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .. import _compat
-from ..engine.cotangents import Cotangent, keep_live, masked, unmask
+from ..engine.cotangents import Cotangent, is_half, keep_live, masked, unmask
 from ..engine.registry import built_in
 from ..engine.site import Site
 from .define import cast, elementwise, linear, piecewise_constant, unbroadcast
@@ -36,6 +36,8 @@ def division_by_scalar(site: Site) -> Callable[..., Any] | None:
     dividend, divisor = site.avals
     if not site.active[1] or divisor.shape or not dividend.shape:
         return None
+    if is_half(divisor):
+        return site.note("in half precision the sum could overflow before it is divided")
 
     def rule(a: Any, b: Any) -> Any:
         y = site.bind(a, b)

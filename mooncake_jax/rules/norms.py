@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..engine.registry import pattern
-from ..kernels.polynomials import horner
 from ..program.ir import Atom, Op
 from ..program.patterns import Graph, Rewrite, fused, jax_function
 from .define import elementwise
@@ -86,45 +85,6 @@ def power_of_root(op: Op, graph: Graph) -> Rewrite | None:
     return Rewrite([root.inputs[0], *(op.inputs[1:] if op.name == "pow" else ())], function)
 
 
-_COSINE_SERIES = [(-1) ** k / math.factorial(2 * k) for k in range(8)]
-
-
-@pattern("square", "integer_pow", "pow", "mul", "cos", fast=False)
-def even_function_of_norm(op: Op, graph: Graph) -> Rewrite | None:
-    """At zero, ``(norm(x) / s)**2`` and ``cos(norm(x) / 2)`` are differentiated as functions of the sum of squares."""
-    exponent = as_power(op, graph)
-    if op.name != "cos" and (exponent is None or exponent <= 0 or exponent % 2):
-        return None
-    scaling = graph.producer(op.inputs[0], "mul", "div")
-    is_plain_power = op.name != "cos" if scaling is None else as_power(scaling, graph) is not None
-    if is_plain_power:  # which the pattern above takes
-        return None
-    factors = list(op.inputs[:1] if scaling is None else scaling.inputs)
-    place = int(scaling is not None and scaling.name == "mul" and not graph.producer(factors[0], "sqrt"))
-    root = graph.producer(factors.pop(place), "sqrt")
-    if (
-        root is None
-        or root.inputs[0] not in graph.active
-        or not jnp.issubdtype(root.inputs[0].aval.dtype, jnp.floating)
-    ):
-        return None
-    if vanishing_test(root.inputs[0], 2, graph) is None:
-        return None
-
-    def function(squares: Any, *args: Any) -> Any:
-        scales, others = args[: len(factors)], args[len(factors) :]
-
-        def scaled(x: Any) -> Any:
-            return x if scaling is None else scaling.bind(*scales[:place], x, *scales[place:])
-
-        is_zero = squares == 0
-        y, near = scaled(root.bind(jnp.where(is_zero, 1, squares))), scaled(scaled(jnp.where(is_zero, squares, 0)))
-        near = horner(near, _COSINE_SERIES) if exponent is None else near ** int(exponent // 2)
-        return jnp.where(is_zero, near, op.bind(y, *([y] if op.name == "mul" else others)))
-
-    return Rewrite([root.inputs[0], *factors, *(op.inputs[1:] if op.name == "pow" else ())], function)
-
-
 # ---- hypot
 
 
@@ -140,7 +100,7 @@ def stock_hypot(op: Op, graph: Graph) -> Rewrite | None:
     return Rewrite(op.inputs, lambda a, b: [aligned.function(a, b), *op.bind(a, b)[1:]])
 
 
-@pattern("select_n", fast=False)
+@pattern("select_n", fast=False, early=True)
 def scaled_hypot(op: Op, graph: Graph) -> Rewrite | None:
     """``where(big == 0, big, big * sqrt(1 + (small / big)**2))``, which is ``hypot`` in the older JAX.
 

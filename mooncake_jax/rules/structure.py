@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -36,10 +37,23 @@ def is_same(first: Atom, second: Atom, graph: Graph) -> bool:
 
 def scalar_constant(atom: Atom, graph: Graph) -> Any:
     """The number that fills ``atom``, if it is known while tracing."""
-    atom = behind(atom, graph, "broadcast_in_dim", "convert_element_type", "pvary")
-    if isinstance(atom, Const) and not atom.is_traced and not atom.aval.shape:
-        return np.asarray(atom.value).item()
-    return None
+    dtypes = []
+    while (op := graph.producer(atom, "broadcast_in_dim", "convert_element_type", "pvary")) is not None:
+        dtypes.append(atom.aval.dtype)
+        atom = op.inputs[0]
+    if not isinstance(atom, Const) or atom.is_traced or atom.aval.shape:
+        return None
+    number = np.asarray(atom.value).item()
+    return number if all(_survives(number, dtype) for dtype in set(dtypes) - {atom.aval.dtype}) else None
+
+
+def _survives(number: Any, dtype: Any) -> bool:
+    """Whether a conversion to ``dtype`` at most rounds the number, rather than truncating it or leaving the range."""
+    if isinstance(number, complex):
+        return jnp.issubdtype(dtype, jnp.complexfloating)
+    with np.errstate(all="ignore"):
+        converted = np.asarray(number).astype(dtype).item()
+    return converted == number or (jnp.issubdtype(dtype, jnp.inexact) and abs(converted - number) < abs(number) / 128)
 
 
 def as_power(op: Op, graph: Graph) -> float | None:
@@ -52,7 +66,7 @@ def as_power(op: Op, graph: Graph) -> float | None:
     return op.params["y"] if op.name == "integer_pow" else {"sqrt": 1 / 2, "cbrt": 1 / 3}.get(op.name)
 
 
-def _axes_in_result(body: Program, operand: Atom) -> Sequence[int] | None:
+def axes_in_result(body: Program, operand: Atom) -> Sequence[int] | None:
     """The axis of an elementwise program's first result on which each axis of ``operand`` ends up."""
     places: dict[Atom, Sequence[int]] = {operand: range(operand.aval.ndim)}
     for op in body.ops:
@@ -77,7 +91,7 @@ def on_aligned_operands(op: Op, function: Callable[..., Any]) -> Rewrite | None:
     """
     body, rank = program_of(op.params["call_jaxpr"]), op.outputs[0].aval.ndim
     count = op.params["num_consts"]  # tables of coefficients, which ``function`` has for itself
-    places = [axes for var in body.inputs[count:] if (axes := _axes_in_result(body, var)) is not None]
+    places = [axes for var in body.inputs[count:] if (axes := axes_in_result(body, var)) is not None]
     if count + len(places) < len(op.inputs):
         return None
 
@@ -90,5 +104,5 @@ def on_aligned_operands(op: Op, function: Callable[..., Any]) -> Rewrite | None:
 def replayed_on_aligned(op: Op) -> Callable[[Any], Any]:
     """A call with one operand, as a function of that operand once ``on_aligned_operands`` has moved its axes."""
     body = program_of(op.params["call_jaxpr"])
-    axes: Any = _axes_in_result(body, body.inputs[0])
+    axes: Any = axes_in_result(body, body.inputs[0])
     return lambda x: op.bind(lax.transpose(x, list(axes)))

@@ -13,8 +13,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from ..program.ir import Atom, Op, Program, dependents
+from ..program.ir import Atom, Op, Program, Var, dependents
 from ..program.patterns import Graph
 from ..program.read import CALLS, callee, program_of
 from .structure import as_power, scalar_constant
@@ -28,7 +29,7 @@ _KEEP_SIZE = {"neg", "abs", "real", "imag", "conj", "convert_element_type", "red
 _COMBINE = {"add", "add_any", "sub", "complex", "max"}
 _PRODUCTS = {"mul", "dot_general", "conv_general_dilated"}
 # Ops that move, add or choose elements, and which of their operands hold those.
-_CARRY = {
+CARRY = {
     **dict.fromkeys(["reshape", "squeeze", "broadcast_in_dim", "transpose", "rev", "tile", "pad"], slice(None)),
     **dict.fromkeys(["slice", "split", "unstack", "concatenate", "stack", "psum", "psum_invariant"], slice(None)),
     **dict.fromkeys(["reduce_sum", "reduce_max", "reduce_min", "min", "cumsum", "reduce_window_sum"], slice(None)),
@@ -40,15 +41,18 @@ _CARRY = {
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Test:
-    """Computes where ``atom`` does *not* vanish to some order, from its value and the results of other tests."""
+    """Computes a mask for ``atom`` from its value and the results of other tests.
+
+    In this file, the mask is true where ``atom`` does *not* vanish to some order.
+    """
 
     atom: Atom
     function: Callable[..., Any]
     parts: Sequence["Test | Atom"] = ()  # an atom stands for its value
 
     def atoms(self) -> list[Atom]:
-        """Those whose values the test needs."""
-        found: dict[Any, None] = {}
+        """Those whose values the test needs, its own first."""
+        found: dict[Any, None] = {self.atom: None}
         stack: list[Test | Atom] = [self]
         while stack:
             item = stack.pop()
@@ -59,6 +63,9 @@ class Test:
 
     def vanishes(self, values: Sequence[Any]) -> Any:
         """Where the atom vanishes, given the values of ``atoms()``."""
+        return (values[0] == 0) & ~self.mask(values)
+
+    def mask(self, values: Sequence[Any]) -> Any:
         known: dict[Any, Any] = dict(zip(self.atoms(), values, strict=True))
 
         def evaluate(test: Any) -> Any:
@@ -70,7 +77,7 @@ class Test:
                 known[test] = found if is_whole else jnp.zeros_like(value, bool) | found
             return known[test]
 
-        return (known[self.atom] == 0) & ~evaluate(self)
+        return evaluate(self)
 
 
 def vanishing_test(atom: Atom, order: float, graph: Graph) -> Test | None:
@@ -79,7 +86,12 @@ def vanishing_test(atom: Atom, order: float, graph: Graph) -> Test | None:
     return _Search(graph).test(atom, max(order, _ROUNDING**2), _DEPTH)
 
 
-def _either(value: Any, *results: Any) -> Any:
+def mask_variable(atom: Atom) -> Var:
+    """A variable for the result of a test of ``atom``."""
+    return Var(atom.aval.update(dtype=np.dtype(bool), weak_type=False))
+
+
+def either(value: Any, *results: Any) -> Any:
     return functools.reduce(operator.or_, results)
 
 
@@ -91,7 +103,7 @@ def _nowhere(atom: Atom) -> Test:
     return Test(atom, lambda value: True)
 
 
-def _replayed(op: Op, atom: Atom, parts: Sequence[Test | Atom]) -> Test:
+def replayed(op: Op, atom: Atom, parts: Sequence[Test | Atom]) -> Test:
     """The op itself, applied to ones and zeros for the operands that were tested."""
 
     def function(value: Any, *args: Any) -> Any:
@@ -102,8 +114,8 @@ def _replayed(op: Op, atom: Atom, parts: Sequence[Test | Atom]) -> Test:
 
 
 class _Search:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, test_input: Callable[..., Test | None] | None = None) -> None:
+        self.graph, self.test_input = graph, test_input
         self.found: dict[tuple[Atom, float], Test | None] = {}
 
     def test(self, atom: Atom, order: float, depth: int) -> Test | None:
@@ -117,8 +129,10 @@ class _Search:
         if atom not in self.graph.active or order <= _ROUNDING:
             return Test(atom, lambda value: value != 0)
         op = self.graph.producer(atom)
-        if op is None or not depth:
+        if depth <= 0:
             return None
+        if op is None:
+            return None if self.test_input is None else self.test_input(atom, order, depth)
         if (exponent := as_power(op, self.graph)) is not None:
             return self._power(op, exponent, order, depth)
         if op.name == "exp":
@@ -129,9 +143,9 @@ class _Search:
             return self._all_of(atom, list(self._terms(op)), order, depth)
         if op.name in _PRODUCTS:
             return self._product(op, order, depth)
-        if op.name in CALLS or op.name == "remat2":
+        if op.name in CALLS or op.name in ("remat2", "cond"):
             return self._called(op, atom, order, depth)
-        return self._carried(op, atom, order, depth) if op.name in _CARRY else None
+        return self._carried(op, atom, order, depth) if op.name in CARRY else None
 
     def _terms(self, op: Op) -> Iterator[Atom]:
         """The terms of a sum, which may be as long as a model has arrays."""
@@ -151,7 +165,7 @@ class _Search:
             if (test := self.test(operand, order, depth)) is None:
                 return None
             tests.append(test)
-        return Test(atom, _either, tests)
+        return Test(atom, either, tests)
 
     def _power(self, op: Op, exponent: float, order: float, depth: int) -> Test | None:
         if not exponent > 0:
@@ -166,31 +180,58 @@ class _Search:
         ways = []
         a, b = (self.test(factor, order, depth) for factor in op.inputs)
         if a or b:
-            ways.append(_replayed(op, atom, [a or _nowhere(left), b or _nowhere(right)]))
+            ways.append(replayed(op, atom, [a or _nowhere(left), b or _nowhere(right)]))
         if order < np.inf and left in self.graph.active and right in self.graph.active:
             a, b = (self.test(factor, order / 2, depth) for factor in op.inputs)
             if a and b:
-                sides = [_replayed(op, atom, pair) for pair in ([a, _nowhere(right)], [_nowhere(left), b])]
-                ways.append(Test(atom, _either, sides))
+                sides = [replayed(op, atom, pair) for pair in ([a, _nowhere(right)], [_nowhere(left), b])]
+                ways.append(Test(atom, either, sides))
         return Test(atom, _both, ways) if ways else None
 
     def _called(self, op: Op, atom: Atom, order: float, depth: int) -> Test | None:
-        """The test from inside a call, on values that are computed again."""
-        body = program_of(callee(op.name, op.params) if op.name in CALLS else op.params["jaxpr"])
-        if body.has_effects:
+        """The test from inside a call or a branch, on values that are computed again."""
+        if op.name == "cond":  # as `jnp.diagonal` is, on the platform
+            jaxprs, operands = op.params["branches"], op.inputs[1:]
+        else:
+            jaxprs, operands = [callee(op.name, op.params) if op.name in CALLS else op.params["jaxpr"]], op.inputs
+        bodies, index = list(map(program_of, jaxprs)), op.outputs.index(atom)  # type: ignore[arg-type]
+        if any(body.has_effects for body in bodies):
             return None
-        active = dependents(body.ops, (var for var, given in zip(body.inputs, op.inputs) if given in self.graph.active))
-        inner = _Search(Graph(body, active)).test(body.outputs[op.outputs.index(atom)], order, depth)  # type: ignore[arg-type]
-        if inner is None:
+        flags: dict[Var, Test] = {}
+        tests = []
+        for body in bodies:
+            given = {var: operand for var, operand in zip(body.inputs, operands) if operand in self.graph.active}
+            inner = _Search(Graph(body, dependents(body.ops, given)), functools.partial(self._passed, given, flags))
+            tests.append(inner.test(body.outputs[index], order, depth))
+
+        def function(value: Any, *args: Any) -> Any:
+            def inside(body: Program, test: Test | None) -> Any:
+                if test is None:
+                    return jnp.ones_like(value, bool)
+                needed = Program([*body.inputs, *flags], body.ops, test.atoms()).pruned()
+                return jnp.zeros_like(value, bool) | ~test.vanishes(needed.run(*args[-len(needed.inputs) :]))
+
+            cases = [functools.partial(inside, *pair) for pair in zip(bodies, tests)]
+            return lax.switch(args[0], cases) if op.name == "cond" else cases[0]()
+
+        return Test(atom, function, [*op.inputs, *flags.values()]) if any(tests) else None
+
+    def _passed(
+        self, given: dict[Var, Atom], flags: dict[Var, Test], var: Var, order: float, depth: int
+    ) -> Test | None:
+        """An input of an inner program is tested here, where it was computed, and the mask goes in beside it."""
+        outer = self.test(given[var], order, depth)
+        if outer is None:
             return None
-        needed = Program(body.inputs, body.ops, inner.atoms()).pruned()
-        return Test(atom, lambda value, *args: ~inner.vanishes(needed.run(*args)), op.inputs)
+        flag = mask_variable(var)
+        flags[flag] = outer
+        return Test(var, either, [flag])
 
     def _carried(self, op: Op, atom: Atom, order: float, depth: int) -> Test | None:
-        places = range(len(op.inputs))[_CARRY[op.name]]
+        places = range(len(op.inputs))[CARRY[op.name]]
         tests = {place: self.test(op.inputs[place], order, depth) for place in places}
         # Constant zeros alone count only where they are chosen instead of a value, not put beside one.
         if not any(test and (op.name == "select_n" or test.atom in self.graph.active) for test in tests.values()):
             return None
         parts = [(tests[i] or _nowhere(operand)) if i in tests else operand for i, operand in enumerate(op.inputs)]
-        return _replayed(op, atom, parts)
+        return replayed(op, atom, parts)

@@ -20,6 +20,7 @@ RECORDS = [
         ],
         [(normal(3, 3), uniform(0.5, 2, 3))],
     ),
+    Record("exp_in_divisor", lambda x, y: (y / (1 + jnp.exp(-x)), (jnp.exp(x) + 2) ** -2), [(normal(3), normal())]),
     Record("scaled_zero", jnp.ldexp, [(normal(2), np.array([3, -1]))]),
     Record("log_ndtr erfcx dawsn", lambda x: (special.log_ndtr(x), special.erfcx(x), special.dawsn(x)), [(normal(3),)]),
     Record(
