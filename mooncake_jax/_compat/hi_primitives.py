@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 from jax._src import (
     ad_checkpoint,
     api,
@@ -53,3 +54,10 @@ def hi_flags(prim: Any, flags: Sequence[bool]) -> Any:
     """A flag for each flat argument of a hi-primitive, in the structure that its rules expect."""
     mirror = getattr(api, "mirror_tree_map", None)
     return mirror(lambda flag: flag, prim.in_tree, flags) if mirror else prim.in_tree.unflatten(flags)
+
+
+def hi_result_flags(prim: Any, flags: Any) -> list[bool]:
+    """A flag for each flat result of a hi-primitive, from the prefix of its results that a rule returned."""
+    if hasattr(api, "tuptree_flags"):
+        return api.tuptree_flags(flags, prim.out_tree, "nzs_out", "the nzs_out that a rule returned")
+    return jax.tree.leaves(jax.tree.broadcast(flags, prim.out_tree.unflatten([True] * prim.out_tree.num_leaves)))

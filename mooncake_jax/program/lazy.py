@@ -115,6 +115,9 @@ class LazyTrace(CustomCallTrace):
         return self.parent_trace.stage_value(value) if self.eager else super().stage_value(value)
 
     def process_primitive(self, primitive: Any, args: Sequence[Any], params: Any, /) -> Any:
+        if self.eager and primitive.name == "bcoo_sum_duplicates" and params["nse"] is None:
+            with _compat.set_current_trace(self):  # its size follows from its indices, so it cannot be recorded whole
+                return list(primitive.impl(*args, **params))
         if self._belongs_outside(primitive, args, params):
             with _compat.set_current_trace(self.parent_trace), _compat.inside_scopes(self.outer_scopes):
                 return primitive.bind(*args, **params)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import sparse
 
 import mooncake_jax as mj
 from tests.helpers import assert_same
@@ -322,3 +323,23 @@ def test_a_missing_rule_names_the_op_the_line_and_the_way_out():
     assert mj.grad(lambda x: (x * x, opaque(x)), has_aux=True)(3.0)[0] == 6
     assert mj.jvp(lambda x: (x * x, opaque(x)), (3.0,), (1.0,), has_aux=True)[1] == 6
     assert mj.grad(lambda x: x * (opaque(x) > 0) + opaque(lax.stop_gradient(x)))(1.0) == 1
+
+
+def test_argnums_may_be_any_iterable():
+    for argnums in (np.arange(2), iter([0, 1]), range(2)):
+        assert mj.grad(jnp.multiply, argnums)(2.0, 3.0) == (3, 2)
+    assert mj.grad(jnp.multiply, np.array(1))(2.0, 3.0) == 2
+
+
+def test_a_result_of_a_call_that_has_no_derivative_is_a_plain_number():
+    call = jax.jit(lambda x, y: (x, 2 * y, jnp.round(x)))
+    assert mj.grad(lambda x: x * float(call(x, 3.0)[1]) * float(call(x, 3.0)[2]))(2.2) == 12
+    with pytest.raises(jax.errors.ConcretizationTypeError):
+        mj.grad(lambda x: float(call(x, 3.0)[0]))(2.2)
+
+
+def test_outside_jit_a_sparse_matrix_may_sum_its_duplicates():
+    matrix = lambda data: sparse.BCOO((data, np.int32([[0, 1], [0, 1], [1, 1]])), shape=(2, 2))
+    assert (
+        mj.grad(lambda data: jnp.sum(matrix(data).sum_duplicates().data ** 2))(jnp.arange(1.0, 4)).tolist() == [6] * 3
+    )

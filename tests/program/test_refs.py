@@ -223,3 +223,24 @@ def test_a_choice_of_platform_stays_one():
     assert gradient(3.0) == 6
     conds = [eqn for eqn in equations(jax.make_jaxpr(gradient)(3.0)) if eqn.primitive.name == "cond"]
     assert {eqn.params.get("branches_platforms") for eqn in conds} == {(("cpu",), None)}
+
+
+@pytest.mark.parametrize("outer", [jax.grad, mj.grad])
+def test_an_outer_derivative_passes_through_what_an_inner_function_writes(outer):
+    def f(x):
+        ref = jax.new_ref(x)
+        mj.grad(lambda y: (jax.ref.set(ref, ..., x * x), y)[1])(1.0)
+        return ref[...]
+
+    assert outer(f)(3.0) == jax.jit(outer(f))(3.0) == 6
+
+
+def test_outside_jit_python_may_branch_on_a_ref_and_the_aux_may_be_one():
+    steps = jax.new_ref(0)
+
+    def f(x):
+        steps[...] += 1
+        return x * x if steps[...] > 1 else x, jax.new_ref(2 * x)
+
+    found = [mj.grad(f, has_aux=True)(3.0) for _ in range(2)]
+    assert [(slope, ref[...]) for slope, ref in found] == [(1, 6), (6, 6)] and steps[...] == 2

@@ -141,6 +141,7 @@ def hi_primitive(out_aval=None, **methods):
 
 HI_RULES = {
     "jvp": {"jvp": lambda self, xs, ts: (self(*xs), 7 * xs[0] * ts[0])},
+    "lin": {"lin": lambda self, _, x: (self(x), x), "linearized": lambda self, x, t: 7 * x * t},
     "vjp": {"vjp_fwd": lambda self, _, x: (self(x), x), "vjp_bwd_retval": lambda self, x, g: (7 * x * g,)},
 }
 
@@ -149,6 +150,11 @@ HI_RULES = {
 def test_one_rule_of_a_hi_primitive_gives_both_modes(rule):
     f = lambda x: jnp.where(x > 0, hi_primitive(**HI_RULES[rule])(x), 0)
     assert_same(jax.jit(lambda x: slopes(f, x))(X), [7 * np.maximum(X, 0)] * 2)
+
+
+def test_a_hi_primitive_may_declare_that_a_result_has_no_slope():
+    f = hi_primitive(vjp_fwd=lambda self, _, x: (self(x), x, False), vjp_bwd_retval=lambda self, x, g: (7 * g,))
+    assert mj.grad(lambda x: f(x) + x)(2.0) == 1
 
 
 def test_a_linear_hi_primitive_is_transposed_by_its_own_rule():

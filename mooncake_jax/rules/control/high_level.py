@@ -74,7 +74,12 @@ def hi_primitive_jvp(site: Site) -> Callable[..., Any] | None:
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         given = [_compat.Zero(aval.to_tangent_aval()) if t is None else t for t, aval in zip(tangents, site.avals)]
-        outputs, pushed = prim.jvp(prim.in_tree.unflatten(primals), prim.in_tree.unflatten(given))
+        args, along = prim.in_tree.unflatten(primals), prim.in_tree.unflatten(given)
+        if _defines(prim, "lin") and not _defines(prim, "jvp"):
+            outputs, saved, *more = prim.lin(_compat.hi_flags(prim, site.active), *args)
+            pushed = prim.linearized(saved, *(extra for extra in more[1:] if extra is not None), *along)
+        else:
+            outputs, pushed = prim.jvp(args, along)
         return prim.out_tree.flatten_up_to(outputs), [*map(_plain, prim.out_tree.flatten_up_to(pushed))]
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
@@ -96,13 +101,23 @@ def hi_primitive_vjp(site: Site) -> Callable[..., Any] | None:
     if _is_custom_vjp(prim):
         require_constant_closure(site, _closure_size(prim))
 
+    has_slope: list[bool] = []  # for each result, as the rule declares
+
     def forward(*args: Any) -> Any:
         outputs, saved, *more = prim.vjp_fwd(_compat.hi_flags(prim, site.active), *prim.in_tree.unflatten(args))
+        has_slope[:] = _compat.hi_result_flags(prim, more[0] if more else True)
         return prim.out_tree.flatten_up_to(outputs), [saved, *(extra for extra in more[1:] if extra is not None)]
 
     def by_vjp(*args: Any) -> Any:
         outputs, saved = traced_apart(site, forward, args, *args)
-        return outputs, lambda given: traced_apart(site, _backward(prim, site.active), args, saved, given)
+
+        def pullback(cotangents: Sequence[Any]) -> list[Cotangent]:
+            given = [cotangent if flag else None for cotangent, flag in zip(cotangents, has_slope)]
+            if not jax.tree.leaves(given):
+                return [None] * len(args)
+            return traced_apart(site, _backward(prim, site.active), args, saved, given)
+
+        return outputs, pullback
 
     def by_transpose(*args: Any) -> Any:
         def transpose(given: Sequence[Any], *sums: Any) -> Any:
