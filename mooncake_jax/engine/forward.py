@@ -40,7 +40,7 @@ def _sweep(program: Program, active: Sequence[bool], wanted: Sequence[bool], con
         steps.append(Step(op, built.choice, rewritten_for_platform=by_platform))
         args = [names.get(atom, atom) for atom in op.inputs]
         args += [tangents[atom] for atom, flag in zip(op.inputs, has_tangent) if flag]
-        outputs, pushed = built.derivative.split(splice(ops, built.derivative.program, args, op.source))
+        outputs, pushed = built.derivative.split(splice(ops, built.derivative.program, args, op.rule_source))
         names.update(zip(op.outputs, outputs))
         tangents.update((var, tangent) for var, tangent in zip(op.outputs, pushed) if tangent is not None)
 

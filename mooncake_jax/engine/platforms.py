@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from jax import lax
 
+from .. import _compat
 from .._compat import Aval
 from ..program.ir import Op, Program, Var, replace_ops
 from ..program.read import program_of
@@ -40,7 +41,8 @@ def join_adjoints(cpu: Adjoint, default: Adjoint, forms: Sequence[Cotangent]) ->
         def reverse(platform: str, cotangents: Any) -> list[Cotangent]:
             own = [_shaped(saved[at], var.aval) for at, var in zip(places[platform], halves[platform].saved)]
             residuals = [*(args[index] for index in halves[platform].kept), *own]
-            return list(map(to_form, halves[platform].run_reverse(residuals, cotangents), results, avals))
+            with _compat.transform_scope("transpose"):  # the caller's does not reach inside the branch
+                return list(map(to_form, halves[platform].run_reverse(residuals, cotangents), results, avals))
 
         return outputs, lambda cotangents: _on_each_platform(lambda platform: reverse(platform, cotangents))
 

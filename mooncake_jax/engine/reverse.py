@@ -75,12 +75,12 @@ def _sweep(
         adjoint: Adjoint = built.derivative
 
         part: list[Op] = []
-        computed = splice(part, adjoint.forward, op.inputs, op.source)
+        computed = splice(part, adjoint.forward, op.inputs, op.rule_source)
         forward_parts.append(part)
         steps.append(Step(op, built.choice, adjoint.residual_bytes, computed[: adjoint.output_count], by_platform))
 
         read = [*(op.inputs[index] for index in adjoint.kept), *computed[adjoint.output_count :]]
-        leaving = splice(totals.ops, adjoint.reverse, [*read, *jax.tree.leaves(arriving)], op.source)
+        leaving = splice(totals.ops, adjoint.reverse, [*read, *jax.tree.leaves(arriving)], op.rule_source)
         for atom, cotangent in zip(op.inputs, adjoint.tree.unflatten(leaving)):
             totals.add(atom, cotangent, op.source)
 

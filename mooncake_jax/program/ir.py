@@ -78,6 +78,13 @@ class Op:
         groups = (value if isinstance(value, tuple) else (value,) for value in self.params.values())
         return any(_compat.is_jaxpr(value) for group in groups for value in group)
 
+    @property
+    def rule_source(self) -> Any:
+        """The ``source`` with which to splice its derivative: its own line, and any name scopes inside it."""
+        if not self.has_jaxprs:
+            return self.source
+        return functools.partial(_compat.inlined_source, self.source, keep_line=False)
+
     def rewired(self, inputs: Sequence[Atom], outputs: Sequence[Var], source: _compat.SourceInfo = None) -> Op:
         return Op(self.name, inputs, outputs, self.params, source or self.source, self.eqn, self.body)
 
