@@ -1,6 +1,6 @@
 """Faster gradients for JAX, from staged rules."""
 
-from . import _compat  # noqa: F401  (refuses an old JAX before anything else trips over it)
+from . import _compat  # refuses an old JAX before anything else trips over it
 
 # isort: split
 from . import bridge as _bridge  # noqa: F401  (registers the rules of last resort)
@@ -25,6 +25,8 @@ from .config import Config
 from .engine.registry import RuleSet
 from .errors import CacheMismatchError, LoopMemoryError, MissingRuleError, MooncakeError, NonFiniteError, RuleError
 from .explain import explain
+
+_compat.lower_with_x64_if_needed("mooncake_")  # last, when all our primitives are defined
 
 __version__ = "0.1.0"
 

@@ -5,13 +5,17 @@ An equation does not record the mode, and ``jax.numpy`` would narrow what a rule
 
 import contextlib
 import contextvars
+import dataclasses
+import functools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
+from jax._src.interpreters import mlir
 
-from .jaxprs import binders, inner_jaxprs, open_jaxpr
+from .jaxprs import binders, inner_jaxprs, is_jaxpr, open_jaxpr
 from .types import Aval, Jaxpr
 
 _WIDE = frozenset(map(np.dtype, ("float64", "complex128", "int64", "uint64")))
@@ -60,3 +64,16 @@ def x64_if(needed: bool) -> contextlib.AbstractContextManager[None]:
 def callers_x64(avals: Iterable[Aval]) -> contextlib.AbstractContextManager[None]:
     """Undo ``x64_if`` around a user's rule for values of these types, unless they are the ones that need it."""
     return _forced(False) if _is_forced.get() and not _any_wide(avals) else contextlib.nullcontext()
+
+
+def lower_with_x64_if_needed(prefix: str) -> None:
+    """Mend the lowering rules of the primitives with this prefix, which trace ``jax.numpy`` in the caller's mode."""
+
+    def lower(rule: Callable[..., Any], context: Any, *operands: Any, **params: Any) -> Any:
+        with x64_if(needs_x64(filter(is_jaxpr, params.values()), (*context.avals_in, *context.avals_out))):
+            return rule(context, *operands, **params)
+
+    for table in (mlir._lowerings, *mlir._platform_specific_lowerings.values()):
+        for primitive, entry in table.items():
+            if primitive.name.startswith(prefix):
+                table[primitive] = dataclasses.replace(entry, rule=functools.partial(lower, entry.rule))

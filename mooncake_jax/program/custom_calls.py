@@ -95,6 +95,7 @@ class CustomCallTrace(_compat.JaxprTrace):
         return self._record("process_custom_vjp_call", primitive, function, rest[:2], rest[2], params)
 
     def _record(self, method: str, primitive: Any, function: Any, rules: Any, args: Any, params: Any) -> Any:
+        """``rules`` is the rule of a ``custom_jvp``, or the forward and backward rules of a ``custom_vjp``."""
         is_jvp, given = len(rules) == 1, rules[0]
         aligned, record = mapped_rules.aligned(given, function), getattr(super(), method)
         is_staged = _compat.is_staged_rule(given)
@@ -105,11 +106,9 @@ class CustomCallTrace(_compat.JaxprTrace):
         perturbed = [not is_staged and self.is_perturbed(arg) for arg in args]
 
         def emit(body: Any) -> Any:
-            count = len(self.frame.tracing_eqns)
             results = record(primitive, body, aligned, *rules[1:], args, **params)
-            for eqn in self.frame.tracing_eqns[count:]:
-                if eqn.primitive is primitive:
-                    _compat.set_rule_thunk(eqn.params, rule.__call__)
+            if results and (eqn := getattr(results[0], "parent", None)) is not None and eqn.primitive is primitive:
+                _compat.set_rule_thunk(eqn.params, rule.__call__)
             return results
 
         try:
@@ -123,13 +122,18 @@ class CustomCallTrace(_compat.JaxprTrace):
                 with _compat.set_current_trace(self.parent_trace):
                     return primitive.bind(*values, subfuns=(function, *rules), **params)
             raise
-        traced = self._early(rule, perturbed, args) if any(perturbed) else None
+        traced = self._early(rule, perturbed, args) if results and any(perturbed) else None
         if traced is None or not mapped_rules.is_mapped(function):
             return results
-        widened = _compat.with_stores_set_aside(lambda: (traced[1](), mapped_rules.axes(given))[1], given.stores)[0]
-        if (body := mapped_rules.widened(function, widened)) is None:
+
+        def rule_axes() -> Any:
+            traced[1]()
+            return mapped_rules.axes(given)
+
+        body = mapped_rules.widened(function, _compat.with_stores_set_aside(rule_axes, given.stores)[0])
+        if body is None:
             return results
-        self.frame.tracing_eqns.pop()
+        self.frame.tracing_eqns = [eqn for eqn in self.frame.tracing_eqns if eqn is not results[0].parent]
         return emit(body)
 
     def _early(self, rule: _Rule, perturbed: Sequence[bool], args: Sequence[Any]) -> Any:

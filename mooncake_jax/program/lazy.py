@@ -152,11 +152,7 @@ class LazyTrace(CustomCallTrace):
             _, effects = primitive.abstract_eval(*map(jax.typeof, args), **params)
         except NotImplementedError:
             return self.eager  # it can be run, but not recorded
-        if not _compat.has_effects(effects):
-            return True
-        # An effect may happen now, so that Python can see its result, unless an earlier one is waiting.
-        may_run = self.eager and not _compat.makes_ref(primitive)
-        return may_run and not any(_compat.has_effects(eqn.effects) for eqn in self.frame.tracing_eqns)
+        return not _compat.has_effects(effects)
 
     def _owns(self, value: Any) -> bool:
         return isinstance(value, _compat.JaxprTracer) and value._trace is self
@@ -179,16 +175,34 @@ class LazyTrace(CustomCallTrace):
                 top, eqn = stack[-1], stack[-1].parent
                 if lookup(top) is not None:
                     stack.pop()
-                elif eqn is None or _compat.has_effects(eqn.effects):
+                elif eqn is None:
                     return None
+                elif _compat.has_effects(eqn.effects):
+                    if not self._run_effects_up_to(eqn):
+                        return None
                 elif missing := [operand for operand in eqn.in_tracers if lookup(operand) is None]:
                     stack.extend(missing)
                 else:
-                    with eqn.ctx.manager:
-                        params = eqn.primitive.get_bind_params(eqn.params)
-                        results = eqn.primitive.bind(*map(lookup, eqn.in_tracers), **params)
-                    known.update(zip(eqn.outvars, results if eqn.primitive.multiple_results else [results]))
+                    known.update(zip(eqn.outvars, _evaluate(eqn, map(lookup, eqn.in_tracers))))
         return lookup(tracer)
+
+    def _run_effects_up_to(self, last: Any) -> bool:
+        """Let the recorded effects happen now, in order, and turn their results into constants.
+
+        That is possible only while they are no part of the derivative.
+        """
+        if self.finished or not self.eager:
+            return False
+        for eqn in [eqn for eqn in self.frame.tracing_eqns if _compat.has_effects(eqn.effects)]:
+            if _compat.makes_ref(eqn.primitive) or any(map(self.is_perturbed, eqn.in_tracers)):
+                return False
+            if (operands := self.values_of(eqn.in_tracers)) is None:
+                return False
+            self.frame.constvar_to_val.update(zip(eqn.outvars, _evaluate(eqn, operands)))
+            self.frame.tracing_eqns = [other for other in self.frame.tracing_eqns if other is not eqn]
+            if eqn is last:
+                return True
+        return False
 
     def values_of(self, args: Sequence[Any]) -> list[Any] | None:
         if not self.eager:
@@ -223,6 +237,12 @@ class LazyTrace(CustomCallTrace):
             stack.extend(top.parent.in_tracers[index] for index in _sloped_operands(top.parent, top.val))
         self.perturbed.update(dict.fromkeys(seen, False))
         return False
+
+
+def _evaluate(eqn: Any, operands: Iterable[Any]) -> Sequence[Any]:
+    with eqn.ctx.manager:
+        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return results if eqn.primitive.multiple_results else [results]
 
 
 def _is_inexact(aval: Any) -> bool:
