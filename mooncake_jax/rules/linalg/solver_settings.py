@@ -27,7 +27,7 @@ class Settings:
     batch: tuple[int, ...]  # the shape over which `vmap` has mapped it
     reads: Sequence[int]
     preconditioner: Program  # then takes a vector
-    limits: Program  # gives `maxiter`, `tol` (squared, but for gmres) and, for gmres only, `atol`
+    limits: Program  # gives `maxiter`, and `tol` for gmres or its square for the others
     # Older JAX hands gmres one number, `max(tol * norm(b), atol)`. This finds it among all the constants, and then
     # `limits` gives only `maxiter`.
     threshold: Program | None = None
@@ -81,9 +81,9 @@ class _Reader:
         test_count, body_count = loop.params["cond_nconsts"], loop.params["body_nconsts"]
         self.start = loop.inputs[test_count + body_count :]
         test, upper, lower = _bounds(loop)
+        self.batch = test.out_avals[0].shape
         if not upper or not lower:
             raise _Unexpected
-        self.batch = test.out_avals[0].shape
         self.ops = list(solver.ops[: list(solver.ops).index(loop)])
         bounds = Program(test.inputs, test.ops, [upper[0], lower[0]])
         self.maxiter, self.threshold = splice(self.ops, bounds, [*loop.inputs[:test_count], *self.start])
@@ -100,8 +100,7 @@ class _Reader:
                 raise _Unexpected
         is_handed_in = method == "gmres" and self.graph.producer(self._behind(threshold)) is None
         if not is_handed_in:
-            relative, absolute = self._made_by(threshold, "max").inputs
-            limits += [self._made_by(relative, "mul").inputs[0], *([absolute] if method == "gmres" else [])]
+            limits.append(self._made_by(self._made_by(threshold, "max").inputs[0], "mul").inputs[0])
         fits = all(x.aval.shape[: len(batch)] == batch for x in self.b) and len(set(vector)) == self.count
         if not fits or any(atom.aval.shape not in ((), batch) for atom in limits):
             raise _Unexpected

@@ -127,6 +127,22 @@ def test_offloaded_values_are_kept_on_the_host(f):
         assert_same((gradient(X) * X).sum(), expected)
 
 
+@pytest.mark.parametrize(
+    "f",
+    [
+        jax.checkpoint(layer, policy=NAMED),
+        jax.checkpoint(scanned(branched(layer)), policy=NAMED),
+        jax.checkpoint(PLACES["shared jit"], policy=policies.dots_saveable),
+        scanned(jax.checkpoint(layer, policy=NAMED)),
+    ],
+    ids=["top", "scan inside", "shared jit", "scan outside"],
+)
+def test_linearize_saves_what_the_policy_says(f):
+    y, push = mj.linearize(f, X)
+    assert wide(push)
+    assert_same((y, push(X + 1)), jax.jvp(f, (X,), (X + 1,)))
+
+
 def test_second_order_and_vmap_keep_custom_rules():
     @jax.custom_jvp
     def steep(x):

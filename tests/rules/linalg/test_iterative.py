@@ -138,3 +138,24 @@ def test_a_cut_off_iteration_agrees_with_jax(solver, a):
     loss = lambda b: solver(a.astype(np.float32), b, maxiter=2)[0] @ C.astype(np.float32)
     b = B.astype(np.float32)
     assert_close(jax.jit(mj.grad(loss))(b), jax.jit(jax.grad(loss))(b), 1e-3)
+
+
+def test_systems_that_are_spread_over_devices_stay_there():
+    mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))
+    rhs = jax.device_put(np.stack([B, C]), jax.NamedSharding(mesh, jax.P("d")))
+    loss = lambda b: (jax.vmap(lambda b: cg(POSITIVE, b)[0])(b) ** 2).sum()
+    assert "all-gather" not in jax.jit(mj.grad(loss)).lower(rhs).compile().as_text()
+
+
+@each_solver("cg", "bicgstab", "gmres")
+def test_a_tolerance_of_zero_in_float32(solver, a):
+    loss = lambda b: solver(a.astype(np.float32), b, tol=0, atol=1e-3)[0] @ np.float32(1e-6 * C)
+    assert_close(jax.jit(mj.grad(loss))(np.float32(B)), np.float32(np.linalg.solve(a.T, 1e-6 * C)), 1e-4)
+
+
+@each_solver("cg", "gmres")
+def test_a_singular_operator_with_consistent_systems(solver, a):
+    laplacian = lambda x: 2 * x - jnp.roll(x, 1) - jnp.roll(x, -1)
+    loss = lambda b: jnp.diff(solver(laplacian, b - b.mean(), tol=0, atol=1e-4)[0]) @ np.float32(C[1:])
+    expected = np.linalg.pinv(jax.vmap(laplacian)(np.eye(N))) @ np.diff(np.eye(N), axis=0).T @ C[1:]
+    assert_close(jax.jit(mj.grad(loss))(np.float32(B)), np.float32(expected), 1e-4)
