@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from jax.ad_checkpoint import Offloadable, Recompute
@@ -17,7 +17,7 @@ from ...program.stage import stage
 CHECKPOINT = "remat2"
 
 Policy = Callable[..., Any]
-Verdict = bool | Offloadable  # whether a value is saved, or the memory to which it is moved
+Verdict: TypeAlias = bool | Offloadable  # whether a value is saved, or the memory to which it is moved
 
 
 def verdict(policy: Policy | None, op: Op) -> Verdict:

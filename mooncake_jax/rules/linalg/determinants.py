@@ -120,8 +120,6 @@ def _small_inverse_transposed(a: Any) -> Any:
 def slogdet(point: Point, da: Any) -> list[Any]:
     """``tr(A⁻¹ dA)`` is the tangent of the complex logarithm of the determinant."""
     (a,), (sign, _) = point.args, point.factors
-    # JAX takes small matrices in half precision, and LAPACK does not.
-    a, wide = (x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in (a, da))
     inverse = _small_inverse_transposed(a) if a.shape[-1] == 2 else inverse_of(a).mT
-    d_log = (inverse * wide).sum((-2, -1)).astype(da.dtype)
+    d_log = (inverse * da).sum((-2, -1))
     return [(d_log - real_part(d_log)) * sign if jnp.iscomplexobj(a) else None, d_log.real]

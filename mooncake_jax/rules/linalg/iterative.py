@@ -29,7 +29,7 @@ def derivative_solvers(site: Site, settings: Settings, groups: Sequence[Sequence
     matvec, vecmat, constants, _, b = groups
     jaxprs, given = site.params["jaxprs"], [constants[index] for index in settings.reads]
     avals = [dense_form(aval) for aval in site.avals[-len(b) :]]
-    limits = _limits(site, settings, given, constants, b)
+    limits = _limits(site, settings, given, constants, list(b))
 
     def traced(operator: Any, operands: Sequence[Any], preconditioner: Operator) -> tuple[Any, list[Any]]:
         def solve(*rhs: Any) -> Vector:
@@ -69,7 +69,7 @@ def _limits(site: Site, settings: Settings, given: Sequence[Any], constants: Seq
     elif site.context.linear:  # `b` is a tangent, and the threshold is lost with it
         tol = 0.0
     else:
-        ratio = settings.threshold.run(*constants)[0] / norm(list(b), len(settings.batch))
+        ratio = settings.threshold.run(*constants)[0] / norm(b, len(settings.batch))
         tol = jnp.where(ratio < 1, jnp.minimum(ratio, _DEFAULT_TOL), 0)
     return [vary_like(jnp.broadcast_to(limit, settings.batch), site.avals[-1]) for limit in (maxiter, tol)]
 

@@ -43,8 +43,9 @@ def _contract(a: Any, b: Any, a_axes: Any, b_axes: Any, rank: int) -> Any:
 
 def inner(x: Vector, y: Vector, rank: int) -> Any:
     """For each system, the product of ``y`` with ``x``, or with each of a stack of vectors."""
-    each = ((a, b, range(a.ndim - b.ndim + rank, a.ndim), range(rank, b.ndim)) for a, b in zip(x, y))
-    return sum(_contract(a.conj(), *rest, rank) for a, *rest in each)
+    return sum(
+        _contract(a.conj(), b, range(a.ndim - b.ndim + rank, a.ndim), range(rank, b.ndim), rank) for a, b in zip(x, y)
+    )
 
 
 def norm(x: Vector, rank: int) -> Any:

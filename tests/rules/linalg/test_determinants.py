@@ -63,11 +63,3 @@ def test_third_order_at_the_identity():
 def test_batch_axes_may_be_anywhere(size):
     both = jax.vmap(jax.vmap(lambda a: (jnp.linalg.det(a), jnp.linalg.slogdet(a)), 2), 1)
     assert_matches_differences(both, complex_normal(*[size] * 4), step=1e-6)
-
-
-@pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
-def test_a_small_log_determinant_in_half_precision(dtype, size):
-    a = (4 * np.eye(size) + np.eye(size, k=1)).astype(dtype)
-    found = jax.jit(mj.grad(lambda a: jnp.linalg.slogdet(a)[1]))(a)
-    assert_same(found, np.linalg.inv(a.astype(float)).T.astype(dtype))

@@ -100,7 +100,7 @@ def tridiagonal_eigenproblem(op: Op, graph: Graph) -> Rewrite | None:
     if origin not in (_BISECTION, _INVERSE_ITERATION) or len(op.outputs) != 4:
         return None
     bisection = op if origin == _BISECTION else _last_bisection(op, graph)
-    problem = bisection and _problem(bisection, graph)
+    problem = None if bisection is None else _problem(bisection, graph)
     if problem is None or op.outputs[1].aval.shape[: len(problem.batch)] != problem.batch:
         return None
     if origin == _INVERSE_ITERATION and op.outputs[1].aval.ndim != len(problem.batch) + 2:
