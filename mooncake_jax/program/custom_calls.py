@@ -59,7 +59,8 @@ class _Rule:
         return tracing(forward, self.avals)
 
     def _jvp(self, perturbed: Sequence[bool], values: Any, tracing: Tracing) -> Any:
-        types, count, is_zero = [aval.to_tangent_aval() for aval in self.avals], len(self.avals), []
+        types, count = [aval.to_tangent_aval() for aval in self.avals], len(self.avals)
+        is_zero: list[bool] = []
 
         def jvp(*args: Any) -> list[Any]:
             given = iter(args[count:])

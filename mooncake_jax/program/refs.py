@@ -47,7 +47,8 @@ def without_ref_arguments(jaxpr: Jaxpr, consts: Sequence[Any], args: Sequence[An
     refs = [x for x in (*consts, *args) if _compat.is_ref(jax.typeof(x))]
     if len({id(_compat.referent(ref)) for ref in refs}) < len(refs):  # a write to one cell would not reach the other
         raise ValueError("A Ref that is differentiated must be given only once, and not be closed over as well.")
-    avals, written = [jax.typeof(arg) for arg in args], []
+    avals = [jax.typeof(arg) for arg in args]
+    written: list[int] = []
 
     def replay(*values: Any) -> list[Any]:
         operands = [_Cell(x, arg, x) if _compat.is_ref(aval) else x for x, arg, aval in zip(values, args, avals)]

@@ -49,10 +49,8 @@ def stage_user_function(function: Callable[..., Sequence[Any]], args: Sequence[A
     jaxpr, consts = _compat.run_trace(trace, _compat.transform_scope("jvp")(function), avals)
     trace.finish()
     _compat.require_no_leaks(trace, trace.is_perturbed)
-    x64, written = _compat.needs_x64([jaxpr]), []
+    x64 = _compat.needs_x64([jaxpr])
     with _compat.x64_if(x64):
-        if any(map(_compat.is_ref, avals)):
-            jaxpr, consts, written = without_ref_arguments(jaxpr, consts, args)
-        else:
-            jaxpr, consts = without_refs(jaxpr, consts)
-        return UserProgram(read(jaxpr, consts, eager=trace.eager), written, trace.eager, x64)
+        has_refs = any(map(_compat.is_ref, avals))
+        pure = without_ref_arguments(jaxpr, consts, args) if has_refs else (*without_refs(jaxpr, consts), [])
+        return UserProgram(read(pure[0], pure[1], eager=trace.eager), pure[2], trace.eager, x64)

@@ -47,7 +47,7 @@ def body_forward(site: Site) -> Callable[..., Any]:
 # ---- custom_vmap: under `vmap`, the derivative is that of the batching rule
 
 
-def _batched_by_rule(site: Site, derivative: Callable[..., Any]) -> Callable[..., Any]:
+def _batched_by_rule(site: Site, derivative: Callable[..., Any]) -> Any:
     """``derivative(program, args, seeds)`` for the op's body, which under ``vmap`` is called for its batched form."""
     plain = jax.custom_batching.custom_vmap(lambda args, seeds: derivative(_body(site.op), args, seeds))
 
