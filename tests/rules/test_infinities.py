@@ -121,6 +121,17 @@ def test_a_mask_that_is_data_in_a_loop():
     agree(got, 2 * jax.grad(first_share)(POINT))
 
 
+@pytest.mark.parametrize("scale", [jnp.divide, lambda x, t: x * (1 / t)])
+def test_logits_that_are_data(scale):
+    got = jax.jit(mj.grad(lambda t, logits: log_softmax(scale(logits, t))[0]))(1.0, np.array([1, 2, -INF]))
+    agree(got, sigmoid(1.0))
+
+
+def test_ordinary_products_are_not_tested():
+    f = lambda w, x: jnp.tanh(w[0] * x + w[1] * jnp.exp(x)).sum() + softmax(jnp.outer(w, w) / w[2])[0, 0]
+    assert "inf" not in str(jax.make_jaxpr(mj.grad(f))(POINT, WEIGHTS)).replace("-inf", "")
+
+
 # name: (function, argument, slope)
 NOT_CONSTANT = {
     "a pole beside a mask": (lambda p: jnp.exp((jnp.log(p) + BIAS) / (1 + p[1] ** 2))[0], [0, 0, 1], [1, 0, 0]),

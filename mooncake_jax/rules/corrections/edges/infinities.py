@@ -6,8 +6,10 @@ is constant in this way: ``log(p)`` at 0 is not.
 """
 
 import dataclasses
+import enum
 import functools
-from collections.abc import Mapping
+import itertools
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -47,12 +49,20 @@ _FLAT = frozenset({*_BELL_SLOPES, "exp", "exp2", "expm1", "logistic", "tanh", "r
 _SOFTMAX = frozenset({"reduce_max"})
 
 
+class _Odds(enum.IntEnum):
+    """How likely a value is to hold an infinity. Any data might, but to test all of it would slow every program."""
+
+    DATA = 0
+    MASK = 1  # data that is used as masks and bounds are: added to a parameter, or given by hand
+    TESTED = 2  # such data once a parameter has scaled it, or a known infinity
+
+
 @dataclasses.dataclass(frozen=True)
 class _Infinity:
     """``test`` is true where a constant infinity went into a value, which is then infinite or NaN."""
 
     test: Test
-    is_suspect: bool  # whether one surely did, or else was scaled by a parameter. Any data at all might hold one.
+    odds: _Odds
 
 
 class _Search:
@@ -78,14 +88,14 @@ class _Search:
                 return None
             moved = _moved(op, atom, {i: its.test for i, its in found.items()})
             test = Test(atom, lambda value, mask: mask & jnp.isinf(value), [moved])  # and not a gather's fill value
-            return _Infinity(test, any(its.is_suspect for its in found.values()))
+            return _Infinity(test, max(its.odds for its in found.values()))
         if op.name == "log" and (masked := self._log_of_masked(op)) is not None:
             return masked
         if op.name in _CLIPS:
             x = next(x for x in op.inputs if x in self.graph.active)
             if (its := self.find(x, depth)) is None:
                 return None
-            return _Infinity(Test(atom, lambda value, x, mask: mask & (value == x), [x, its.test]), its.is_suspect)
+            return _Infinity(Test(atom, lambda value, x, mask: mask & (value == x), [x, its.test]), its.odds)
         return self.through(op, depth) if op.name in _KEEP_INFINITY or op.name in _POWERS else None
 
     def through(self, op: Op, depth: int = _DEPTH) -> _Infinity | None:
@@ -94,14 +104,17 @@ class _Search:
         found = {atom: its for atom in settling if (its := self.find(atom, depth))}
         if not found:
             return None
+        odds = max(its.odds for its in found.values())
         # In a product of two parts of one value, as in `x * x`, neither is a parameter that scales the other.
         has_data = any(x not in self.graph.active for x in found)
-        scales = [x for x in op.inputs if x in self.graph.active and (x not in found or has_data)]
-        is_scaled = op.name in ("mul", "div", "pow") and bool(scales)
+        if any(x in self.graph.active and (x not in found or has_data) for x in op.inputs):
+            if op.name == "mul" and odds == _Odds.DATA:
+                return None
+            odds = _Odds.TESTED if op.name in ("mul", "div", "pow") else max(odds, _Odds.MASK)
         test = Test(op.outputs[0], either, [its.test for its in found.values()])
         if op.name in _POWERS:  # whose exponent need not be positive
             test = Test(op.outputs[0], lambda value, mask: mask & jnp.isinf(value), [test])
-        return _Infinity(test, is_scaled or any(its.is_suspect for its in found.values()))
+        return _Infinity(test, odds)
 
     def _log_of_masked(self, op: Op) -> _Infinity | None:
         mask = self.graph.producer(op.inputs[0], "select_n", "mul")
@@ -112,7 +125,7 @@ class _Search:
         if all(scalar_constant(test.atom, self.graph) for test in zeros.values()):
             return None
         parts = [_moved(mask, op.inputs[0], zeros)] if mask.name == "select_n" else list(zeros.values())
-        return _Infinity(Test(op.outputs[0], either, parts), False)
+        return _Infinity(Test(op.outputs[0], either, parts), _Odds.MASK)
 
     def _constant(self, atom: Atom) -> _Infinity | None:
         origin = behind(atom, self.graph, *VIEWS, "convert_element_type")
@@ -120,13 +133,16 @@ class _Search:
             origin, "stop_gradient", *_BOUNDED
         ):
             return None
-        test = Test(atom, jnp.isinf)
-        # Outside `jit` an array is left unread, so that the derivative serves for the next batch too.
-        if isinstance(origin, Const) and not origin.is_traced and not (origin.aval.shape and self.graph.context.eager):
-            with np.errstate(over="ignore"):
-                has_infinity = np.isinf(np.asarray(origin.value).astype(atom.aval.dtype)).any()
-            return _Infinity(test, True) if has_infinity else None
-        return _Infinity(test, False)
+        steps = list(itertools.islice(self.graph.between((), [origin]), _DEPTH))
+        odds = [_Odds.MASK if step.name == "log" else _Odds.DATA for step in steps]
+        for x in dict.fromkeys([origin, *(x for step in steps for x in step.inputs)]):
+            if not isinstance(x, Const) or x.is_traced or not jnp.issubdtype(x.aval.dtype, jnp.floating):
+                odds.append(_Odds.DATA)
+            elif x.aval.shape and self.graph.context.eager:  # unread, so that the derivative serves the next batch too
+                odds.append(_Odds.MASK)
+            elif np.any(abs(np.asarray(x.value)).astype(float) > float(jnp.finfo(atom.aval.dtype).max)):
+                odds.append(_Odds.TESTED)
+        return _Infinity(Test(atom, jnp.isinf), max(odds)) if odds else None
 
 
 def _moved(op: Op, atom: Atom, tests: Mapping[int, Test]) -> Test:
@@ -146,12 +162,12 @@ def _holds(op: Op, names: frozenset[str]) -> bool:
     return op.name in names
 
 
-def _leads_to(atom: Atom, names: frozenset[str], graph: Graph) -> bool:
+def _leads_to(atom: Atom, names: frozenset[str], graph: Graph, between: Collection[str] = _BETWEEN) -> bool:
     users = list(graph.users(atom))
     for count, op in enumerate(users):
         if count == _MOST_USERS:
             break
-        if op.name in _BETWEEN:
+        if op.name in between:
             users += [user for var in op.outputs for user in graph.users(var) if user not in users]
         elif _holds(op, names):
             return True
@@ -171,14 +187,14 @@ def _scaled_logits(op: Op, graph: Graph) -> Rewrite | None:
     """Logits from out of sight may be masked too. Whatever made one infinite, it has no slope by their scale."""
     place = int(op.name == "mul" and op.inputs[0].aval.shape != op.outputs[0].aval.shape)
     logits, scale = op.inputs[place], op.inputs[1 - place]
-    if scale not in graph.active or logits not in graph.active or scale.aval.shape == logits.aval.shape:
+    if scale not in graph.active or scale.aval.shape == logits.aval.shape:
         return None
     if any(user.name == "stop_gradient" for user in graph.users(scale)):
         return None  # this has been done
     origin = graph.producer(behind(logits, graph, *VIEWS, "convert_element_type", "sub"))
     if origin is not None and origin.name != "log" and not origin.has_jaxprs:
         return None
-    if not _leads_to(op.outputs[0], _SOFTMAX, graph):
+    if not _leads_to(op.outputs[0], _SOFTMAX, graph, {*VIEWS, "convert_element_type", "select_n"}):
         return None
 
     def function(*xs: Any) -> Any:
@@ -207,7 +223,7 @@ def _match(given: Mapping[Atom, _Infinity | None], op: Op, graph: Graph) -> Rewr
     if op.name == "custom_jvp_call" and [x.aval.shape for x in op.inputs] != [op.outputs[0].aval.shape]:
         return None
     found = _Search(graph, given).through(op)
-    if found is not None and found.is_suspect:
+    if found is not None and found.odds == _Odds.TESTED:
         return _held_constant(op, found.test)
     return _scaled_logits(op, graph) if op.name in ("mul", "div") else None
 
@@ -220,11 +236,11 @@ def _inside_call(op: Op, search: _Search) -> Rewrite | None:
     if op.name == "jit" and _compat.has_placement(op.params):
         return None
     active = {var: atom for var, atom in zip(body.inputs, op.inputs) if atom in graph.active}
-    tests = {var: its.test for var, atom in active.items() if (its := search.find(atom)) and its.is_suspect}
+    tests = {var: its.test for var, atom in active.items() if (its := search.find(atom)) and its.odds == _Odds.TESTED}
     if not tests:
         return None
     flags = {var: mask_variable(var) for var in tests}
-    given: Any = {var: _Infinity(Test(var, either, [flag]), True) for var, flag in flags.items()}
+    given: Any = {var: _Infinity(Test(var, either, [flag]), _Odds.TESTED) for var, flag in flags.items()}
     told = Program([*body.inputs, *flags.values()], body.ops, body.outputs)
     mended = rewrite(told, dependents(body.ops, active), functools.partial(_match, given), graph.context)
     atoms = list(dict.fromkeys(atom for test in tests.values() for atom in test.atoms()))

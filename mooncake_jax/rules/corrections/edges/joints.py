@@ -50,7 +50,7 @@ class _Joint:
             return None
         differences = right[0] - point[0], left[0] - point[0], right[1] - left[1]
         found = [factor for difference in differences for factor in _factors_of_parameters(difference)]
-        return found if all(map(_may_be_zero, found)) else None
+        return found if all(map(_may_be_zero, found)) and _signs_allow(found) else None
 
     def is_wrong(self, node: Node) -> bool:
         """Whether ``node`` may be smooth, with other first or second derivatives than JAX gives it."""
@@ -106,6 +106,22 @@ def _may_be_zero(mismatch: Series) -> bool:
     """Whether it compares data, such as two copies of a count. A leaky slope of exactly 1 is not worth a test."""
     meanings = mismatch.algebra.meanings(mismatch.items)
     return len(mismatch.terms) > 1 and (len(meanings) > 1 or isinstance(meanings[0], Applied))
+
+
+def _signs_allow(mismatches: Sequence[Series]) -> bool:
+    """Whether those that depend only on the signs of a few values are all zero for some choice of these signs."""
+
+    def is_sign(meaning: Any) -> bool:
+        return isinstance(meaning, Applied) and meaning.function == "positive"
+
+    by_signs = [c for c in mismatches if all(map(is_sign, c.algebra.meanings(c.items)))]
+    signs = {index for c in by_signs for _, monomial in c.terms for index, _ in monomial}
+
+    def is_zero(c: Series, positive: set[int]) -> bool:
+        return not c.algebra.series(((0, ()), f) for (_, m), f in c.items if positive >= dict(m).keys()).terms
+
+    choices = (set(chosen) for count in range(len(signs) + 1) for chosen in itertools.combinations(signs, count))
+    return len(signs) > 6 or any(all(is_zero(c, positive) for c in by_signs) for positive in choices)
 
 
 def _pivot(formula: Formula, switch: Node) -> Node:
