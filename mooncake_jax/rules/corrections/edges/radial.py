@@ -98,7 +98,7 @@ def even_function_of_norm(op: Op, graph: Graph) -> Rewrite | None:
             continue
         try:
             test = vanishing_test(root.op.inputs[0], 2, graph)
-            series = test and _even_series(formula, root)
+            series = None if test is None else _even_series(formula, root)
         except NoSeriesError:
             continue
         if test is not None and series is not None:
