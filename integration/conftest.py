@@ -1,4 +1,5 @@
 import os
+import sys
 
 # As in the unit tests: little optimisation, because compiling is most of the cost, and two devices for sharding.
 os.environ["XLA_FLAGS"] = " ".join(
@@ -14,6 +15,15 @@ import mooncake_jax as mj
 
 if jax.default_backend() != "cpu":
     jax.config.update("jax_default_matmul_precision", "highest")
+
+
+class PytreeTypes:
+    def __contains__(self, kind):
+        return jax.tree_util.is_tree_node(kind)
+
+
+# flax.nnx 0.12.12 imports a private table that jax 0.12.2 has removed, and only asks whether a type is in it.
+vars(sys.modules["jax._src.tree_util"]).setdefault("_registry", PytreeTypes())
 
 
 @pytest.fixture

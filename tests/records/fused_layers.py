@@ -5,6 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
+from mooncake_jax.kernels.cpu_hints import on_cpu
+from mooncake_jax.kernels.fusion import fence
+
 from . import Record, normal
 
 SEEN = np.arange(1024) < 1000  # with a mask, tiles pay from 2**18 scores
@@ -19,6 +22,7 @@ def attention(q, k, v):
 
 
 RECORDS = [
+    Record("mooncake_cpu_hint", lambda x: on_cpu(fence, x), [(normal(3),)], lambda x: x),
     Record("reduce_sum", lambda x: x.sum((0, 2)), [(normal(256, 8, 2),)], lambda x: x.sum((0, 2)), label="short rows"),
     Record("softmax", jax.nn.softmax, [(normal(128, 32),)], lambda x: scipy.special.softmax(x, -1)),
     Record("sum_of_exponentials", jax.nn.log_softmax, [(normal(128, 32),)], lambda x: scipy.special.log_softmax(x, -1)),
