@@ -372,6 +372,11 @@ HESSIANS = {
         ]
     },
     "kernel of a clipped distance": (lambda x: matern(jnp.sqrt(jnp.maximum(x @ x, 0))), [0, 0], -np.eye(2)),
+    "kernel of scaled data": (
+        lambda x: jnp.exp(-(norm((x[:2] - jnp.log(np.ones(2))) / x[2]) ** 2)),
+        [0, 0, 2],
+        np.diag([-0.5, -0.5, 0]),
+    ),
     "norm written twice": (lambda x: norm(x) * norm(x), [0, 0], 2 * np.eye(2)),
     "fourth derivative of a cosine": (mj.grad(mj.grad(lambda x: jnp.cos(2 * norm(x[None])))), 0, 16),
     "cosine of a norm": (lambda x: jnp.cos(3 * norm(x)) + jnp.cos(norm(x)), [0, 0], -10 * np.eye(2)),

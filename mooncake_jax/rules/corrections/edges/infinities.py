@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 
 from .... import _compat
-from ....engine.registry import pattern
+from ....engine.registry import PATTERNS, pattern
 from ....program.costs import inner_programs
 from ....program.ir import Atom, Const, Op, Program, dependents
 from ....program.patterns import Graph, Rewrite, jax_function, rewrite
@@ -189,8 +189,6 @@ def _scaled_logits(op: Op, graph: Graph) -> Rewrite | None:
     logits, scale = op.inputs[place], op.inputs[1 - place]
     if scale not in graph.active or scale.aval.shape == logits.aval.shape:
         return None
-    if any(user.name == "stop_gradient" for user in graph.users(scale)):
-        return None  # this has been done
     origin = graph.producer(behind(logits, graph, *VIEWS, "convert_element_type", "sub"))
     if origin is not None and origin.name != "log" and not origin.has_jaxprs:
         return None
@@ -208,7 +206,7 @@ def _match(given: Mapping[Atom, _Infinity | None], op: Op, graph: Graph) -> Rewr
     if op.name in CALLS:
         return _inside_call(op, _Search(graph, given))
     if {"stop_gradient", "select_n"} <= {user.name for user in graph.users(op.outputs[0])}:
-        return None  # this has been done
+        return None  # done already, in a derivative that is being differentiated again
     if op.name in _POWERS or op.name in ("mul", "div"):
         if not _leads_to(op.outputs[0], _FLAT, graph):
             return None
@@ -253,7 +251,14 @@ def _inside_call(op: Op, search: _Search) -> Rewrite | None:
     return None if mended is told else Rewrite([*op.inputs, *atoms], function)
 
 
-@pattern("mul", "div", fast=False)  # again, for the ops that another early pattern has written anew
-@pattern("mul", "div", *_POWERS, *_BELL_SLOPES, "custom_jvp_call", *CALLS, fast=False, early=True)
-def constant_infinity(op: Op, graph: Graph) -> Rewrite | None:
+@pattern(*_BELL_SLOPES, "custom_jvp_call", *CALLS, fast=False, early=True)
+def flat_at_infinity(op: Op, graph: Graph) -> Rewrite | None:
     return _match({}, op, graph)
+
+
+@pattern("mul", "div", *_POWERS, fast=False)
+def scaled_infinity(op: Op, graph: Graph) -> Rewrite | None:
+    """Not early, and behind the other corrections: they look for this arithmetic, and a selection would hide it."""
+    found = _match({}, op, graph)
+    others = (other.match for other in PATTERNS[op.name] if not other.fast and other.match is not scaled_infinity)
+    return None if found is None or any(match(op, graph) for match in others) else found
