@@ -340,6 +340,12 @@ def test_a_tiny_length_leaves_the_gradient_of_a_kernel_finite(dtype, length):
         agree(got.astype(float), 0)
 
 
+def test_a_kernel_of_a_symbolic_shape():
+    gradient = jax.jit(mj.grad(lambda x: matern(norm(x, axis=1)).sum()))
+    exported = jax.export.export(gradient)(jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 2"), float))
+    agree(exported.call(POINTS), -POINTS * np.exp(-5))
+
+
 def test_no_elements():
     def f(x, t):
         masked = jnp.where(x > 0, x, -INF) / t

@@ -24,7 +24,7 @@ from ...structure import axes_in_result
 from .operations import function_of
 from .survey import VIEWS, is_repeat, name_in_formula, survey_of
 
-_MOST_OPS = 96
+_MOST_OPS = 64
 
 # Where each axis of an atom lies among the result's, counted from the end; `None` for one of size 1.
 # The axes that a sum removes come before all of the result's.
@@ -47,10 +47,10 @@ class Node:
 class Formula:
     """The elementwise ops nearest to ``op``, and at most one sum on each path from it."""
 
-    def __init__(self, op: Op, graph: Graph) -> None:
+    def __init__(self, op: Op, graph: Graph, enters_sums: bool = True) -> None:
         self.op, self._graph = op, graph
         self.nodes: list[Node] = []  # operands first
-        self._names = self._nearest_ops()
+        self._names = self._nearest_ops(enters_sums)
         self._read: dict[Any, Node] = {}
         self._alike: dict[Any, list[Node]] = collections.defaultdict(list)
         (result,) = op.outputs
@@ -80,12 +80,14 @@ class Formula:
                 found.add(node)
         return found
 
-    def _nearest_ops(self) -> dict[Op, str]:
+    def _nearest_ops(self, enters_sums: bool) -> dict[Op, str]:
         names: dict[Op, str] = {}
         queue = collections.deque([self.op])
         while queue and len(names) < _MOST_OPS:
             op = queue.popleft()
             name = name_in_formula(op)
+            if name == "reduce_sum" and not enters_sums:
+                continue
             if op in names or name is None or has_user_rule(op, self._graph.context.config):
                 continue
             if name != "select_n" or scaled_hypot(op, self._graph) is None:  # which has a rule, if it is left whole

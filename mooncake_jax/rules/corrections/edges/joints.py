@@ -124,17 +124,17 @@ def _signs_allow(mismatches: Sequence[Series]) -> bool:
     return len(signs) > 6 or any(all(is_zero(c, positive) for c in by_signs) for positive in choices)
 
 
-def _pivot(formula: Formula, switch: Node) -> Node:
-    """Of the values that can move ``switch`` across its joint, the nearest that moves the most switches with it."""
+def _pivot(formula: Formula, switch: Node, switches: set[Node]) -> Node:
+    """Of the values that can move ``switch`` across its joint, the nearest that moves the most of ``switches``."""
     found = [arg for arg in switch.args if arg.is_active]
     for node in found:
         if node.name in _AFFINE and len(found) < 8:
             found += [arg for arg in node.args if arg.is_active and arg not in found]
-    return max(found, key=lambda node: sum(n.name in SWITCHES for n in formula.following([node]) - {node}))
+    return max(found, key=lambda node: len(switches & formula.following([node]) - {node}))
 
 
-def _joint(formula: Formula, switch: Node, index: int) -> _Joint:
-    algebra, pivot = Algebra(_LENGTH, formula.tolerance), _pivot(formula, switch)
+def _joint(formula: Formula, switch: Node, index: int, pivot: Node) -> _Joint:
+    algebra = Algebra(_LENGTH, formula.tolerance)
     from_zero = Expansion(formula, pivot, algebra.number(0), 1, opens_sums=True)
     gap = SWITCHES[switch.name].gaps(*(from_zero[arg] for arg in switch.args))[index]
     if from_zero.choices or gap.order < math.inf or any(power not in (0, 1) for power, _ in gap.terms):
@@ -149,13 +149,12 @@ def _gaps(formula: Formula) -> Iterator[tuple[Node, int]]:
             yield from ((node, index) for index in range(2 if node.name == "clamp" else 1))
 
 
-def _faulty_joints(formula: Formula) -> list[_Joint]:
-    """The joints at which the formula is smooth and JAX's conventions are wrong."""
+def _faulty_joints(formula: Formula, gaps: Sequence[tuple[Node, int]], done: set[Node]) -> list[_Joint]:
+    """The joints of these gaps at which the formula is smooth and JAX's conventions are wrong. Adds to ``done``."""
     found: list[_Joint] = []
-    done: set[Node] = set()
-    for switch, index in itertools.islice((gap for gap in _gaps(formula) if gap[0] not in done), _MOST_JOINTS):
+    for switch, index in itertools.islice((gap for gap in gaps if gap[0] not in done), _MOST_JOINTS):
         with contextlib.suppress(NoSeriesError):
-            joint = _joint(formula, switch, index)
+            joint = _joint(formula, switch, index, _pivot(formula, switch, {node for node, _ in gaps}))
             found += [joint] if joint.is_faulty(formula) else []
             done.update(node for node in joint.right.choices if node.name != "clamp")
     return found
@@ -190,13 +189,16 @@ def _pick(shares: Sequence[Series], values: Values, index: int, above: Any, belo
 
 @pattern("add", "add_any", "sub", "mul", "div", "pow", "max", "min", "select_n", fast=False, early=True)
 def smooth_joint(op: Op, graph: Graph) -> Rewrite | None:
-    if op not in survey_of(graph).joins:
+    survey = survey_of(graph)
+    if op not in survey.joins:
         return None
     formula = Formula(op, graph)
-    if _left_alone.get(formula.structure):
+    meeting = [gap for gap in _gaps(formula) if survey.number(gap[0].atom) in survey.joins[op]]
+    key = (formula.structure, *(formula.nodes.index(node) for node, _ in meeting))
+    done: set[Node] = set()
+    if _left_alone.get(key) or not (joints := _faulty_joints(formula, meeting, done)):
+        _left_alone.put(key, True)
         return None
-    joints = _faulty_joints(formula)
-    if not joints:
-        _left_alone.put(formula.structure, True)
-        return None
-    return formula.rewrite(functools.partial(_on_one_side, formula, joints))
+    # The ops that are written anew are out of sight of this pattern, so their own joints are mended now too.
+    others = [gap for gap in _gaps(formula) if gap not in meeting]
+    return formula.rewrite(functools.partial(_on_one_side, formula, joints + _faulty_joints(formula, others, done)))

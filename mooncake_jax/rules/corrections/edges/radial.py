@@ -4,6 +4,7 @@ A norm has no second derivative at zero. A function of it whose series has no li
 differentiated as a series in the sum of squares.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ....engine.context import RecentCache
 from ....engine.registry import pattern
 from ....program.ir import Op
 from ....program.patterns import Graph, Rewrite
@@ -24,6 +26,8 @@ from .series import Algebra, NoSeriesError, Series
 from .survey import survey_of
 
 _LENGTH = 6
+
+_left_alone = RecentCache(1024)  # layers and time steps repeat their formulas
 
 
 @jax.custom_jvp
@@ -44,10 +48,14 @@ def _first_odd_power(series: Series) -> float:
 
 def _even_series(formula: Formula, root: Node) -> Series | None:
     """The series of the result, if its last op is one that cancels an odd power of ``root``."""
-    algebra, result = Algebra(_LENGTH, formula.tolerance), formula.result
+    result = formula.result
+    # Most formulas have a pole or a linear term, which a far shorter series shows.
+    with contextlib.suppress(NoSeriesError):
+        short = Expansion(formula, root, Algebra(2, formula.tolerance).number(0), 1, opens_sums=False)[result]
+        if any(power != 0 for power, _ in short.terms):
+            return None
+    algebra = Algebra(_LENGTH, formula.tolerance)
     expansion = Expansion(formula, root, algebra.number(0), 1, opens_sums=False)
-    if any(node.name == "reduce_sum" for node in expansion.moving):
-        return None
     series = expansion[result]
     if series.lowest < 0 or series.order < 4 or _first_odd_power(series) == 1:
         return None
@@ -80,27 +88,31 @@ def _by_series(
     if end < math.inf:
         # The first term left out is a power of the norm, or half that power of a sum that is zero only by cancelling.
         is_norm = arrange(test.vanishes(tested), root.places) if end % 2 else True
-        near += _remainder(*jnp.broadcast_arrays(step, jnp.where(is_norm, int(end), (int(end) + 1) // 2)))
+        near += _remainder(*jnp.broadcast_arrays(step, jnp.where(is_norm, end, (end + 1) // 2).astype(step.dtype)))
     return jnp.where(here, near.astype(y.dtype), y)
 
 
 @pattern(*SMOOTH, "integer_pow", "select_n", fast=False, early=True)
 def even_function_of_norm(op: Op, graph: Graph) -> Rewrite | None:
-    roots = survey_of(graph).after_roots.get(op, ())
-    # In float16 a coefficient could overflow on its way back, and spoil a gradient that is right as it is.
-    if not any(r.outputs[0].aval.dtype != jnp.float16 and vanishing_test(r.inputs[0], 2, graph) for r in roots):
+    survey = survey_of(graph)
+    if op not in survey.after_roots:
         return None
     if as_power(op, graph) is not None and graph.producer(op.inputs[0], "sqrt"):
         return None  # `power_of_root` takes it, whatever is under the root
-    formula = Formula(op, graph)
-    for root in reversed(formula.nodes[:-1]):
-        if root.name != "sqrt" or root.op is None or not root.is_active:
+    formula = Formula(op, graph, enters_sums=False)
+    structure = formula.structure
+    for index, root in reversed(list(enumerate(formula.nodes[:-1]))):
+        if root.name != "sqrt" or root.op is None or survey.number(root.atom) not in survey.after_roots[op]:
+            continue
+        # In float16 a coefficient could overflow on its way back, and spoil a gradient that is right as it is.
+        if not root.is_active or root.atom.aval.dtype == jnp.float16 or _left_alone.get((structure, index)):
             continue
         try:
-            test = vanishing_test(root.op.inputs[0], 2, graph)
-            series = None if test is None else _even_series(formula, root)
+            series = _even_series(formula, root)
         except NoSeriesError:
-            continue
-        if test is not None and series is not None:
+            series = None
+        if series is None:
+            _left_alone.put((structure, index), True)
+        elif (test := vanishing_test(root.op.inputs[0], 2, graph)) is not None:
             return formula.rewrite(functools.partial(_by_series, formula, root, series, test), test.atoms())
     return None

@@ -10,6 +10,7 @@ import numpy as np
 
 from ....program.ir import Atom, Const, Op
 from ....program.patterns import Graph
+from ...structure import scalar_constant
 from .operations import SWITCHES, elementwise_name
 
 VIEWS = {"broadcast_in_dim", "transpose", "reshape", "squeeze", "pvary", "copy"}
@@ -39,14 +40,14 @@ class _Sources:
 
 
 class Survey:
-    """``joins`` are the ops where switches on one value meet, and ``after_roots`` those that follow a square root."""
+    """The ops where switches on one value meet, and those that follow a square root."""
 
     def __init__(self, graph: Graph) -> None:
         self.numbers: dict[Atom, int] = {}  # equal for values that are computed alike, and seldom otherwise
-        self.joins: set[Op] = set()
-        self.after_roots: dict[Op, list[Op]] = {}
+        self.joins: dict[Op, set[int]] = {}  # with the numbers of those switches
+        self.after_roots: dict[Op, set[int]] = {}  # with the numbers of those roots
         self._sources: dict[Atom, _Sources] = {}
-        self._roots: dict[int, Op] = {}
+        self._averaging: set[int] = set()  # `max` and `min` average their slopes, so can disagree with themselves
         if any(op.name in SWITCHES or op.name in ("sqrt", "custom_jvp_call") for op in graph.program.ops):
             for op in graph.program.ops:
                 number = hash((op.name, op.params.get("start_indices"), *map(self.number, op.inputs)))
@@ -70,23 +71,39 @@ class Survey:
             _further(x.rooted for x in operands) if name != "reduce_sum" else {},
         )
         if found.rooted and name not in VIEWS:
-            self.after_roots[op] = [self._roots[number] for number in found.rooted]
-        if _is_join(name, operands):
-            self.joins.add(op)
+            self.after_roots[op] = set(found.rooted)
+        if met := self._meeting(op, name, operands):
+            self.joins[op] = met
         # A value counts as a source of its own, so that a long way from the leaves does not hide it.
         if op.outputs[0] in graph.active:
             found.all[self.numbers[op.outputs[0]]] = 0
         if name in SWITCHES and name not in ("eq", "ne"):
-            # `max` and `min` average their slopes, so they can disagree even with themselves.
-            switch = None if name in ("max", "min") else self.numbers[op.outputs[0]]
+            switch = self.numbers[op.outputs[0]]
+            if name in ("max", "min"):
+                self._averaging.add(switch)
             found.switched.update(((number, switch), 0) for number, far in found.all.items() if far <= _REACH // 2)
-        elif name == "sqrt":
+        elif name == "sqrt" and not _has_epsilon(op, graph):
             found.rooted[self.numbers[op.outputs[0]]] = 0
-            self._roots[self.numbers[op.outputs[0]]] = op
         self._sources[op.outputs[0]] = found
+
+    def _meeting(self, op: Op, name: str, operands: list[_Sources]) -> set[int]:
+        met = set()
+        for first, second in itertools.permutations(operands, 2):
+            for value, switch in first.switched:
+                if name in ("max", "min") and value in second.all:
+                    met |= {switch, self.numbers[op.outputs[0]]}
+                elif any(value == v and (switch != its or its in self._averaging) for v, its in second.switched):
+                    met.add(switch)
+        return met
 
     def _sources_of(self, atom: Atom, graph: Graph) -> _Sources:
         return self._sources.get(atom) or _Sources({self.number(atom): 0} if atom in graph.active else {}, {}, {})
+
+
+def _has_epsilon(root: Op, graph: Graph) -> bool:
+    """Whether a constant keeps the root from zero, as in every normalisation layer."""
+    total = graph.producer(root.inputs[0], "add")
+    return total is not None and any(isinstance(x, Const) and scalar_constant(x, graph) for x in total.inputs)
 
 
 def _further(groups: Iterable[Distances]) -> Distances:
@@ -96,16 +113,6 @@ def _further(groups: Iterable[Distances]) -> Distances:
             if distance < merged.get(number, _REACH):
                 merged[number] = distance + 1
     return merged
-
-
-def _is_join(name: str, operands: list[_Sources]) -> bool:
-    for first, second in itertools.permutations(operands, 2):
-        for value, switch in first.switched:
-            if name in ("max", "min") and value in second.all:
-                return True
-            if any(value == other and (switch is None or switch != its) for other, its in second.switched):
-                return True
-    return False
 
 
 _surveys: weakref.WeakKeyDictionary[Graph, Survey] = weakref.WeakKeyDictionary()
