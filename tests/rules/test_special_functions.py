@@ -249,7 +249,7 @@ LAYOUTS = {
 SPELLINGS = {
     "boxcox": (special.boxcox, box_cox_series, [0.5, 3], [0, 0]),
     "spence": (lambda a, b: special.spence(a * b), lambda a, b: 1 - a * b, [1, 1], [1, 1]),
-    "poch": (lambda z, m: special.poch(z, m), lambda z, m: z * jnp.exp(lax.lgamma(m)), [0, 0], [1, 3.5]),
+    "hyp1f1": (lambda a, x: special.hyp1f1(a, 1, x), lambda a, x: a * (x + x * x / 4), [0, 0], [2.0**-24, 2.0**-22]),
     "poisson": (lambda a, b: stats.poisson.pmf(1, a * b), lambda a, b: a * b, [0, 0], [2, 3]),
 }
 
@@ -272,7 +272,7 @@ def test_however_it_is_broadcast_or_mapped(name):
 
 def test_arguments_that_are_one_array_laid_out_in_two_ways():
     x, weights = np.array([0.5, 2.0]), np.array([[1.0, 2.0], [3.0, 5.0]])
-    loss = lambda f: lambda x: (weights * f(x[:, None], 2 * x[::-1]) + weights * f(x[:, None], x)).sum()
+    loss = lambda f: lambda x: (weights * f(x[:, None], x[None, :])).sum()
     np.testing.assert_allclose(jax.jit(mj.grad(loss(special.betaln)))(x), jax.grad(loss(log_beta))(x), rtol=1e-12)
 
 

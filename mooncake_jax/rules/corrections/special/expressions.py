@@ -20,9 +20,9 @@ from ....program.stage import stage
 
 # The ops through which an operand's axes are followed to the result.
 _ELEMENTWISE = frozenset(
-    """abs add and atan asin asinh atanh clamp convert_element_type cos cosh div eq erf exp expm1 floor ge gt
-    igamma integer_pow le lgamma log log1p logistic lt max min mul ne neg not one_minus_square or pow rsqrt
-    select_n sign sin sinh sqrt square stop_gradient sub tan tanh""".split()  # noqa: SIM905
+    """abs add and asin asinh atan atanh clamp complex convert_element_type cos cosh div eq erf exp expm1 floor fma
+    fmuladd ge gt igamma imag integer_pow le lgamma log log1p logistic lt max min mul ne neg not one_minus_square or
+    polynomial pow real rsqrt select_n sign sin sinh sqrt square stop_gradient sub tan tanh""".split()  # noqa: SIM905
 )
 Axes = tuple[int | None, ...]
 

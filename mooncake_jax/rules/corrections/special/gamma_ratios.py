@@ -14,7 +14,7 @@ from .expressions import Node, match
 from .replacing import replace_slopes, rewritten, with_slopes
 
 _SHIFT = 10  # from here on, the asymptotic series of digamma is exact in float64
-_betaln, _poch = jax_special("betaln"), jax_special("poch")
+_betaln, _gamma_sign = jax_special("betaln"), jax_special("gammasgn")
 
 
 def _is_pole(x: Any) -> Any:
@@ -56,9 +56,9 @@ def sorted_betaln(op: Op, graph: Graph) -> Rewrite | None:
 def _poch_by_start(y: Any, z: Any, m: Any) -> Any:
     """Near 0 the pole of ``digamma`` meets a zero of the value, so that factor ``z`` is taken out."""
     is_near = abs(z) < jnp.minimum(abs(z + m) / 2, 0.5)
-    start, length = jnp.where(is_near, z + 1, z), jnp.where(is_near, m - 1, m)
-    rise = _digamma_rise(start, length)
-    return jnp.where(is_near, _poch(start, length) * (1 + z * rise), y * rise)
+    over_z = _gamma_sign(z + m) * lax.exp(lax.lgamma(z + m) - lax.lgamma(z + 1))
+    near = over_z * (1 + z * (lax.digamma(z + m) - lax.digamma(z + 1)))
+    return jnp.where(is_near, near, y * _digamma_rise(z, m))
 
 
 replace_slopes(["scipy/special.py:poch"], _poch_by_start, lambda y, z, m: y * lax.digamma(z + m))
