@@ -9,7 +9,7 @@ import collections
 import functools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -19,15 +19,23 @@ from ....engine.registry import pattern
 from ....kernels.polynomials import horner
 from ....program.ir import Op, dependents
 from ....program.patterns import Graph, Rewrite
+from ..edges.series import SLOPES, Algebra, Monomial, NoSeriesError, Series
 from .expressions import Node
 from .replacing import differentiated_as, rewritten
-from .taylor import FUNCTIONS, ONE, Monomial, NoSeriesError, Series, exp, monomial_product
 
 _TERMS = 18
 _LEAST_TERMS = 12  # that must be left once common zeros have cancelled
 _MOST_OPS = 24
-_ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg}
-_EXPANDED = {*FUNCTIONS, *_ARITHMETIC, "div", "pow", "square", "integer_pow"}
+_FUNCTIONS: dict[Any, Callable[..., Series]] = {
+    **{name: operator.methodcaller("apply", name) for name in SLOPES},
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
+    "div": operator.truediv,
+    "square": lambda x: x * x,
+    "rsqrt": lambda x: x.apply("sqrt") ** -1,
+    "logistic": lambda x: (1 + (-x).apply("exp")) ** -1,
+    "pow": lambda x, y: x ** int(y.number) if y.number in range(-8, 9) else (y * x.apply("log")).apply("exp"),
+}
+_EXPANDED = {*_FUNCTIONS, "integer_pow"}
 # A zero that comes from one of these may have an infinite slope or a kink of its own, which the special case is hiding.
 _SINGULAR = {"sqrt", "cbrt", "pow", "abs", "acos", "acosh", "asin", "atan2"}
 
@@ -44,118 +52,99 @@ def _special_case(node: Node) -> tuple[Node, float, Node, Node] | None:
 
 
 class _Expansion:
-    """The series of formulas in ``x`` about ``centre``. Whatever else they read becomes one of the ``values``."""
+    """The series of formulas in ``x`` about ``centre``. Whatever else they read becomes a symbol."""
 
     def __init__(self, x: Node, centre: float) -> None:
         self.x, self.centre = x, centre
-        self.values: list[tuple[Node, bool]] = []  # and whether it is the node's logarithm that is meant
-        self.truncated: list[Series] = []  # the results of ops whose series go on for ever
-        self.has_common_zero = False
-        self._series: dict[Node, Series] = {}
+        self.algebra = Algebra(_TERMS, tolerance=4e-16)
+        self.truncated: list[Series] = []  # those that go on for ever, other than sums and products of such
+        self._series: dict[Node, Series | None] = {}
 
     @functools.cached_property
     def _moving(self) -> set[Any]:
         return dependents(self.x.scope.graph.program.ops, [self.x.atom])
 
     def series(self, node: Node) -> Series:
-        if node not in self._series:
+        if (found := self._series.setdefault(node)) is None:
             if len(self._series) > _MOST_OPS:
                 raise NoSeriesError
-            self._series[node] = Series(())  # counts against the limit from now on
-            self._series[node] = self._expand(node)
-        return self._series[node]
-
-    def _value(self, node: Node, is_logarithm: bool = False) -> Series:
-        if node.number is not None:
-            return Series.of(_TERMS).constant(math.log(node.number) if is_logarithm else float(node.number))
-        if (node, is_logarithm) not in self.values:
-            self.values.append((node, is_logarithm))
-        return Series.of(_TERMS, {frozenset({(self.values.index((node, is_logarithm)), 1)}): 1.0})
+            found = self._series[node] = self._expand(node)
+        return found
 
     def _expand(self, node: Node) -> Series:
-        name, operands = node.name, node.operands()
+        name = node.name
         if node == self.x:
-            return Series.of(_TERMS, {}, {ONE: 1.0}) + self.centre
-        if node.atom not in self._moving:
-            if name == "neg":
-                return -self.series(operands[0])
-            return self._value(operands[0], True) if name == "log" else self._value(node)
+            return self.algebra.number(1, power=1) + self.centre
+        if node.number is not None:
+            return self.algebra.number(float(node.number))
+        # A logarithm is looked into, because the limit of a power is often spelled with one.
+        if node.atom not in self._moving and name not in ("neg", "log"):
+            return self.algebra.symbol(node)
         if (case := _special_case(node)) is not None and case[:2] == (self.x, self.centre):
             return self.series(case[3])  # a safe stand-in for `x`, which is `x` everywhere else
-        if name in _ARITHMETIC:
-            return _ARITHMETIC[name](*map(self.series, operands))
-        if name == "pow" and operands[0].atom not in self._moving:
-            result = exp(self._value(operands[0], True) * self.series(operands[1]))
-        elif name in ("square", "integer_pow", "pow"):
-            exponent = operands[1].number if name == "pow" else node.op.params.get("y", 2)  # type: ignore[union-attr]
-            if exponent is None:
-                raise NoSeriesError
-            result = self.series(operands[0]) ** exponent
-            if exponent in range(5):
-                return result
-        elif name == "div":
-            above, below = map(self.series, operands)
-            self.has_common_zero |= not below.terms[0]
-            result = above / below
-            if sum(map(bool, below.terms)) == 1:
-                return result
-        elif name in FUNCTIONS:
-            result = FUNCTIONS[name](self.series(operands[0]))
-        else:
+        if name not in _EXPANDED:
             raise NoSeriesError
-        self.truncated.append(result)
+        operands = [self.series(operand) for operand in node.operands()]
+        result = operands[0] ** node.op.params["y"] if name == "integer_pow" else _FUNCTIONS[name](*operands)  # type: ignore[union-attr]
+        if result.order < math.inf and name not in ("add", "sub", "neg"):
+            self.truncated.append(result)
         return result
 
     def bounds(self) -> dict[tuple[int, Monomial], float]:
         """The last terms kept, relative to the first that varies. The series is exact where all are negligible."""
-        found: dict[tuple[int, Monomial], float] = {}
+        found: dict[tuple[int, Monomial], float] = collections.defaultdict(float)
         for series in self.truncated:
-            terms = [(n, term) for n, term in enumerate(series.terms) if n and term]
+            terms = [term for term in series.items if term[0][0]]
             if not terms:
                 raise NoSeriesError
-            order, (leading, size) = terms[0][0], next(iter(terms[0][1].items()))
-            for n, term in terms[-2:]:
-                for monomial, value in term.items():
-                    key = n - order, monomial_product(monomial, leading, -1)
-                    found[key] = max(found.get(key, 0), abs(value / size))
+            ((first, leading), size), last = terms[0], sorted({n for (n, _), _ in terms})[-2:]
+            for (n, monomial), factor in terms:
+                if n in last:
+                    key = n - first, _over(monomial, leading)
+                    found[key] = max(found[key], abs(factor / size))
         return found
 
 
-def _by_series(op: Op, expansion: _Expansion, series: Series, at_centre: bool) -> Rewrite:
-    if len(series.terms) < _LEAST_TERMS:
-        raise NoSeriesError
-    bounds = expansion.bounds()
+def _over(first: Monomial, second: Monomial, power: int = 1) -> Monomial:
+    """``first / second**power``."""
+    exponents = collections.Counter(dict(first))
+    exponents.subtract({index: power * own for index, own in second})
+    return tuple(sorted(item for item in exponents.items() if item[1]))
 
-    def function(y: Any, x: Any, *values: Any) -> Any:
-        wide = jnp.promote_types(y.dtype, jnp.float32)
-        step = x.astype(wide) - expansion.centre
-        values = tuple(
-            lax.log(v.astype(wide)) if log else v.astype(wide) for v, (_, log) in zip(values, expansion.values)
-        )
-        log_step, *logs = (lax.log(abs(v)) for v in (step, *values))
+
+def _by_series(op: Op, expansion: _Expansion, series: Series, at_centre: bool) -> Rewrite:
+    if series.lowest < 0 or series.order < _LEAST_TERMS:
+        raise NoSeriesError
+    algebra, bounds = expansion.algebra, expansion.bounds()
+    nodes = [meaning for meaning in algebra.symbols if isinstance(meaning, Node)]
+
+    def function(y: Any, x: Any, *given: Any) -> Any:
+        one = jnp.ones((), jnp.promote_types(y.dtype, jnp.float32))
+        symbols = [((0, ((index, 1),)), 1.0) for index in range(len(algebra.symbols))]
+        step, values = x * one - expansion.centre, algebra.evaluate(symbols, dict(zip(nodes, given)).get, one)
+        log_step, *logs = (lax.log(abs(value)) for value in (step, *values))
         is_exact: Any = True
         for (n, monomial), size in bounds.items():
-            log_term = n * log_step + sum(power * logs[index] for index, power in sorted(monomial))
-            is_exact &= log_term < math.log(jnp.finfo(wide).eps / size)
+            log_term = n * log_step + sum(power * logs[index] for index, power in monomial)
+            is_exact &= log_term < math.log(jnp.finfo(one.dtype).eps / size)
         near = _evaluated(series, step, values)
         is_near = jnp.where(step == 0, at_centre, is_exact) & jnp.isfinite(near)
         return differentiated_as(y, jnp.where(is_near, near.astype(y.dtype), y))
 
-    return rewritten(op, [expansion.x, *(node for node, _ in expansion.values)], function)
+    return rewritten(op, [expansion.x, *nodes], function)
 
 
 def _evaluated(series: Series, step: Any, values: Sequence[Any]) -> Any:
     """Where the powers of a value grow with those of the step, the two are multiplied first, lest they overflow."""
 
     def times(factor: Any, monomial: Monomial) -> Any:
-        return math.prod((values[index] ** power for index, power in sorted(monomial)), start=factor)
+        return math.prod((values[index] ** power for index, power in monomial), start=factor)
 
-    terms = [(n, dict(monomial), c) for n, term in enumerate(series.terms) for monomial, c in term.items()]
-    rates = [min((powers.get(i, 0) // n for n, powers, _ in terms if n), default=0) for i in range(len(values))]
-    ratio = frozenset((index, rate) for index, rate in enumerate(rates) if rate > 0)
-    polynomials: dict[Monomial, list[Any]] = collections.defaultdict(lambda: [None] * len(series.terms))
-    for n, powers, c in terms:
-        polynomials[monomial_product(frozenset(powers.items()), ratio, -n)][n] = c
+    rates = [min((dict(m).get(i, 0) // n for n, m in series.terms if n), default=0) for i in range(len(values))]
+    ratio = tuple((index, rate) for index, rate in enumerate(rates) if rate > 0)
+    polynomials: dict[Monomial, list[Any]] = collections.defaultdict(lambda: [None] * _TERMS)
+    for (n, monomial), factor in series.items:
+        polynomials[_over(monomial, ratio, n)][n] = factor
     scaled = times(step, ratio)
     return sum((times(horner(scaled, each), m) for m, each in polynomials.items()), jnp.zeros_like(step))
 
@@ -163,7 +152,7 @@ def _evaluated(series: Series, step: Any, values: Sequence[Any]) -> Any:
 def _may_be_singular(x: Node, series: Series) -> bool:
     """Whether the true chain rule through ``x`` may be 0 times infinity, as for the angle of a rotation vector."""
     graph = x.scope.graph
-    if not series.terms[1] and graph.context is not None and graph.context.enclosing:
+    if not series[1].terms and graph.context is not None and graph.context.enclosing:
         return True  # the root may be outside this program, and the slope of 0 is right as it is
     before = graph.between((), [x.atom])
     return any((op.name in _SINGULAR or op.has_jaxprs) and op.outputs[0] in graph.active for op in before)
@@ -179,14 +168,14 @@ def special_case_of_smooth_function(op: Op, graph: Graph) -> Rewrite | None:
     try:
         series = expansion.series(general)
         # Around a mere product, a selection is a mask, and what it discards is meant to have no slope.
-        if not (expansion.has_common_zero or expansion.truncated) or _may_be_singular(x, series):
+        if not (expansion.algebra.divided_by_zero or expansion.truncated) or _may_be_singular(x, series):
             return None
-        start, given = series.terms[0], expansion.series(special).terms[0]
+        start, given = series[0].terms, expansion.series(special)[0].terms
         tolerance = 2 * float(jnp.finfo(op.outputs[0].aval.dtype).eps)
         if start.keys() != given.keys() or not all(math.isclose(start[m], given[m], rel_tol=tolerance) for m in start):
             return None
         return _by_series(op, expansion, series, at_centre=True)
-    except (NoSeriesError, ArithmeticError, ValueError):
+    except (NoSeriesError, OverflowError):
         return None
 
 
@@ -220,9 +209,9 @@ def quotient_of_zeros(op: Op, graph: Graph) -> Rewrite | None:
         return None
     expansion = _Expansion(x, 0.0)
     try:
-        if expansion.series(below).terms[0]:
+        if expansion.series(below).lowest == 0:
             return None
         series = expansion.series(quotient)
         return _by_series(op, expansion, series, at_centre=False) if expansion.truncated else None
-    except (NoSeriesError, ArithmeticError, ValueError):
+    except (NoSeriesError, OverflowError):
         return None
