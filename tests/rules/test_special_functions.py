@@ -116,10 +116,13 @@ CASES = [
         [(0.25, 2, 2), (0.5, 9, 9), (0.25, 0.5, 8)],
         by=[1],
     ),
+    Case("betaln of a literal", lambda a: special.betaln(a, 1.0), lambda a: -mp.log(a), grid([1, 1e9])),
     Case("poch", special.poch, mp.rf, [(0, 2), (TINY, 0.5), (2.5, 0), (30, 2.0**-40), (-2.5, 2)], order=1),
     Case("betainc", lambda b, x: special.betainc(1.0, b, x), lambda b, x: 1 - (1 - x) ** b, [(2.5, 0)]),
     Case("boxcox", special.boxcox, box_cox, grid([0.25, 3], [0, TINY, SMALL, 0.5, -2]), in_float32=True),
     Case("boxcox of 0", special.boxcox, box_cox, [(0, 2)], order=1),
+    Case("boxcox of data", special.boxcox, box_cox, [(0, 2), (3, 0)], by=[1], order=1),
+    Case("gennorm.cdf of data", stats.gennorm.cdf, generalised_normal, [(0, 2), (0.25, 1.5)], by=[1], order=1),
     Case(
         "utility",
         lambda c, g: jnp.where(g == 1, jnp.log(c), (c ** (1 - g) - 1) / (1 - g)),

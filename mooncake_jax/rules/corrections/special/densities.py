@@ -29,6 +29,14 @@ def _is_real(op: Op) -> bool:
     return jnp.issubdtype(op.outputs[0].aval.dtype, jnp.floating)
 
 
+def _moving_case(atom: Atom, graph: Graph) -> Node:
+    """``atom`` from before any selections between it and constants."""
+    node = Node.result(atom, graph).source()
+    while node.name == "select_n" and len(moving := [case for case in node.operands() if case.is_active]) == 1:
+        node = moving[0]
+    return node
+
+
 # ---- exp(k * log(p) + ...) at p = 0
 
 
@@ -188,9 +196,7 @@ def entropy_of_underflow(op: Op, graph: Graph) -> Rewrite | None:
     """``entr(exp(x))``, as in ``poisson.entropy``: where the exponential underflows, so do all the derivatives."""
     if len(op.inputs) != 1 or jax_function(op) != "scipy/special.py:_xlogx":
         return None
-    node = Node.result(op.inputs[0], graph).source()
-    while node.name == "select_n" and len(moving := [case for case in node.operands() if case.is_active]) == 1:
-        node = moving[0]
+    node = _moving_case(op.inputs[0], graph)
     if node.name != "exp":
         return None
     (exponent,) = node.operands()
@@ -207,7 +213,7 @@ def entropy_of_underflow(op: Op, graph: Graph) -> Rewrite | None:
 @pattern("igamma", "igammac", fast=False)
 def limit_fixed_at_zero(op: Op, graph: Graph) -> Rewrite | None:
     """A datum of 0 stays 0 under any scale or positive power, so the infinite density there does not count."""
-    limit = Node.result(op.inputs[1], graph).source()
+    limit = _moving_case(op.inputs[1], graph)
     if not limit.is_active or limit.name not in ("div", "mul", "pow"):
         return None
     fixed = [node for node in limit.operands()[: 2 if limit.name == "mul" else 1] if not node.is_active]
@@ -227,7 +233,7 @@ def _signed_mass(x: Any, a: Any, beta: Any) -> Any:
     return lax.sign(x) * lax.igamma(a, lax.pow(abs(x), beta))
 
 
-@pattern("mul", fast=False)
+@pattern("mul", fast=False, early=True)
 def generalised_normal_centre(op: Op, graph: Graph) -> Rewrite | None:
     """``gennorm.cdf`` is ``x`` times a series in ``abs(x)**beta``, but is spelled with a sign, which has no slope."""
     if graph.producer(op.inputs[1], "igamma") is None:

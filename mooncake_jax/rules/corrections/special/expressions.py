@@ -20,9 +20,10 @@ from ....program.stage import stage
 
 # The ops through which an operand's axes are followed to the result.
 _ELEMENTWISE = frozenset(
-    """abs add and asin asinh atan atanh clamp complex convert_element_type cos cosh div eq erf exp expm1 floor fma
-    fmuladd ge gt igamma imag integer_pow le lgamma log log1p logistic lt max min mul ne neg not one_minus_square or
-    polynomial pow real rsqrt select_n sign sin sinh sqrt square stop_gradient sub tan tanh""".split()  # noqa: SIM905
+    """abs acos add add_any and asin asinh atan atanh clamp complex convert_element_type cos cosh div eq erf erfc exp
+    exp2 expm1 floor fma fmuladd ge gt igamma imag integer_pow le lgamma log log1p log2 logistic lt max min mul ne neg
+    not one_minus_square or polynomial pow real rsqrt select_n sign sin sinh sqrt square stop_gradient sub tan tanh
+    """.split()  # noqa: SIM905
 )
 Axes = tuple[int | None, ...]
 
@@ -219,6 +220,9 @@ def match(function: Callable[..., Any], count: int, root: Node) -> list[Node] | 
 
 def _common_argument(uses: set[Node]) -> Node | None:
     """The one value that all these are. A guard that they all share is the user's, and stays."""
+    numbers = {node.number for node in uses}  # each use of a literal is a constant of its own
+    if len(numbers) == 1 and None not in numbers:
+        return next(iter(uses))
     chains = [{earlier.atom: earlier for earlier in _unguarded(node)} for node in uses]
     atom = next((atom for atom in chains[0] if all(atom in chain for chain in chains)), None)
     placed = {chain[atom] for chain in chains if chain[atom].axes is not None} if atom else set()

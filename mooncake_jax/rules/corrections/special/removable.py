@@ -8,8 +8,7 @@ as far out as it is exact. ``boxcox`` is one such function.
 import collections
 import functools
 import math
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -19,23 +18,15 @@ from ....engine.registry import pattern
 from ....kernels.polynomials import horner
 from ....program.ir import Op, dependents
 from ....program.patterns import Graph, Rewrite
-from ..edges.series import SLOPES, Algebra, Monomial, NoSeriesError, Series
+from ..edges.operations import SMOOTH
+from ..edges.series import Algebra, Monomial, NoSeriesError, Series
 from .expressions import Node
 from .replacing import differentiated_as, rewritten
 
 _TERMS = 18
 _LEAST_TERMS = 12  # that must be left once common zeros have cancelled
 _MOST_OPS = 24
-_FUNCTIONS: dict[Any, Callable[..., Series]] = {
-    **{name: operator.methodcaller("apply", name) for name in SLOPES},
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
-    "div": operator.truediv,
-    "square": lambda x: x * x,
-    "rsqrt": lambda x: x.apply("sqrt") ** -1,
-    "logistic": lambda x: (1 + (-x).apply("exp")) ** -1,
-    "pow": lambda x, y: x ** int(y.number) if y.number in range(-8, 9) else (y * x.apply("log")).apply("exp"),
-}
-_EXPANDED = {*_FUNCTIONS, "integer_pow"}
+_EXPANDED = {*SMOOTH, "integer_pow"} - {"convert_element_type", "not", "and", "or"}
 # A zero that comes from one of these may have an infinite slope or a kink of its own, which the special case is hiding.
 _SINGULAR = {"sqrt", "cbrt", "pow", "abs", "acos", "acosh", "asin", "atan2"}
 
@@ -77,15 +68,15 @@ class _Expansion:
             return self.algebra.number(1, power=1) + self.centre
         if node.number is not None:
             return self.algebra.number(float(node.number))
-        # A logarithm is looked into, because the limit of a power is often spelled with one.
-        if node.atom not in self._moving and name not in ("neg", "log"):
+        # These are looked into, because the limit of a power is often spelled with them.
+        if node.atom not in self._moving and name not in ("neg", "log", "exp"):
             return self.algebra.symbol(node)
         if (case := _special_case(node)) is not None and case[:2] == (self.x, self.centre):
             return self.series(case[3])  # a safe stand-in for `x`, which is `x` everywhere else
         if name not in _EXPANDED:
             raise NoSeriesError
         operands = [self.series(operand) for operand in node.operands()]
-        result = operands[0] ** node.op.params["y"] if name == "integer_pow" else _FUNCTIONS[name](*operands)  # type: ignore[union-attr]
+        result = operands[0] ** node.op.params["y"] if name == "integer_pow" else SMOOTH[name](*operands)  # type: ignore[union-attr]
         if result.order < math.inf and name not in ("add", "sub", "neg"):
             self.truncated.append(result)
         return result
@@ -158,7 +149,7 @@ def _may_be_singular(x: Node, series: Series) -> bool:
     return any((op.name in _SINGULAR or op.has_jaxprs) and op.outputs[0] in graph.active for op in before)
 
 
-@pattern("select_n", fast=False)
+@pattern("select_n", fast=False, early=True)  # before a guard against infinities comes between its ops
 def special_case_of_smooth_function(op: Op, graph: Graph) -> Rewrite | None:
     case = _special_case(Node.result(op.outputs[0], graph)) if op.outputs[0].aval.dtype.kind != "c" else None
     if case is None or case[3].name not in _EXPANDED or case[0].atom.aval.dtype.kind == "c":
