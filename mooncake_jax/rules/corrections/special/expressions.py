@@ -64,7 +64,7 @@ class Node:
 
     @property
     def name(self) -> str | None:
-        return self.op and self.op.name
+        return op.name if (op := self.op) else None
 
     @property
     def is_active(self) -> bool:
@@ -101,7 +101,7 @@ class Node:
         op, axes = self.op, self.axes
         if op is None:
             scope, atom = self.scope.arguments.get(self.atom, (None, None))
-            return atom and self.at(atom, axes, scope)
+            return self.at(atom, axes, scope) if atom else None
         if not op.inputs:
             return None
         x = op.inputs[0]

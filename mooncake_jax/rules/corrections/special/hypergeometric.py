@@ -142,7 +142,7 @@ def _derivative(function: Function, by_x: int, by_parameters: tuple[int, ...]) -
 
     def shifted(*args: Any) -> Any:
         *uppers, lower, x = args
-        base = _gauss_or_special_case if function is _gauss and not by_parameters else function
+        base: Function = _gauss_or_special_case if function is _gauss and not by_parameters else function
         factors = [_product([a + k for a in uppers]) / (lower + k) for k in range(by_x)]
         return _product([*factors, base(*(a + by_x for a in uppers), lower + by_x, x)])
 
