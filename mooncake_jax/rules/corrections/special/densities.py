@@ -187,6 +187,21 @@ def double_exponential(op: Op, graph: Graph) -> Rewrite | None:
     return Rewrite([op.inputs[0], inner.atom], function)
 
 
+@pattern("expm1", fast=False)
+def power_of_zero_datum(op: Op, graph: Graph) -> Rewrite | None:
+    """``boxcox`` of a datum of 0, whose logarithm was taken out of sight, and stays ``-inf`` under any power."""
+    product = Node.result(op.inputs[0], graph).source()
+    data = [node for node in product.operands() if not node.is_active] if product.name == "mul" else []
+    if not data or data[0].number is not None or not _is_real(op):
+        return None
+
+    def function(x: Any, datum: Any) -> Any:
+        is_fixed = (x == -jnp.inf) & (data[0].aligned(datum, x.ndim) == -jnp.inf)
+        return op.bind(jnp.where(is_fixed, lax.stop_gradient(x), x))
+
+    return Rewrite([op.inputs[0], data[0].atom], function)
+
+
 # The older JAX divides by `expm1(x)`, whose overflow makes the second derivative NaN.
 replace_slopes(["nn/functions.py:log1mexp"], lambda y, x: lax.exp(-x) / jnp.where(x < 0, jnp.nan, -lax.expm1(-x)))
 

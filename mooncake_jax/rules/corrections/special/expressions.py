@@ -114,8 +114,11 @@ class Node:
                 return None
             kept = iter(axis for axis in axes or () if axis is not None)
             return self.at(x, None if axes is None else [None if size == 1 else next(kept) for size in x.aval.shape])
-        is_retyped = op.name == "convert_element_type" and (x.aval.dtype == self.atom.aval.dtype or type(x) is Const)
-        return self.at(x, axes) if is_retyped or op.name == "pvary" else None
+        if op.name == "convert_element_type" and (dtype := self.atom.aval.dtype) != x.aval.dtype:
+            earlier = self.at(x, axes).source()
+            keeps_value = jnp.issubdtype(dtype, jnp.inexact) or not jnp.issubdtype(x.aval.dtype, jnp.inexact)
+            return earlier if keeps_value and isinstance(earlier.atom, Const) else None
+        return self.at(x, axes) if op.name in ("convert_element_type", "pvary") else None
 
     def inside(self, program: Program, operands: Sequence[Atom]) -> Node:
         """What ``program``, applied to ``operands`` by this node's op, returns for it."""
