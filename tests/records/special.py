@@ -20,6 +20,14 @@ def level_of_a_sample(a):
 
 RECORDS = [
     Record(
+        "betaln",
+        jax.scipy.special.betaln,
+        [(SHAPE, LIMIT)],
+        scipy.special.betaln,
+        jax_differentiates=False,  # it does, but the newer version is too slow at it
+        options=FIRST_ORDER,
+    ),
+    Record(
         "with_slopes",
         lambda x, y: (jax.scipy.special.spence(x), jax.scipy.special.boxcox(x, y)),
         [(LIMIT, uniform(-0.2, 0.8, 4))],

@@ -3,15 +3,19 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from ....engine.cotangents import vary_like
 from ....engine.registry import pattern
 from ....program.ir import Op
-from ....program.patterns import Graph, Rewrite
-from ...slopes import jax_special, zero_with_no_slope
+from ....program.patterns import Graph, Rewrite, fused
+from ...define import elementwise
+from ...slopes import in_full_precision, jax_special, zero_with_no_slope
 from ...special import BERNOULLI
+from ...structure import scalar_constant
 from .expressions import Node, match
-from .replacing import replace_slopes, rewritten, with_slopes
+from .replacing import replace_slopes
 
 _SHIFT = 10  # from here on, the asymptotic series of digamma is exact in float64
 _betaln, _gamma_sign = jax_special("betaln"), jax_special("gammasgn")
@@ -40,17 +44,39 @@ def _digamma_rise(x: Any, step: Any) -> Any:
     return rise + zero_with_no_slope(step, are_poles)
 
 
-_BETALN_SLOPES = (lambda y, a, b: -_digamma_rise(a, b), lambda y, a, b: -_digamma_rise(b, a))
+_fused_betaln = fused("betaln")(_betaln)
+elementwise(
+    "betaln",
+    lambda t, y, a, b: t * -in_full_precision(_digamma_rise)(a, b),
+    lambda t, y, a, b: t * -in_full_precision(_digamma_rise)(b, a),
+)
 
 
-@pattern("select_n", fast=False)
-def sorted_betaln(op: Op, graph: Graph) -> Rewrite | None:
-    """The older JAX's ``betaln`` takes the minimum and maximum of its arguments, which spoils its Hessian at a tie."""
-    direct = graph.producer(op.inputs[-1], "add")
-    if direct is None or graph.producer(direct.inputs[0], "lgamma") is None:
+def _may_end_betaln(op: Op, graph: Graph) -> bool:
+    """A quick test, because JAX's function has to be traced for the full one."""
+    if (direct := graph.producer(op.inputs[-1], "add")) is not None:
+        return graph.producer(direct.inputs[0], "lgamma") is not None
+    if graph.producer(op.inputs[1], "select_n") is None or not np.isnan(scalar_constant(op.inputs[-1], graph) or 0):
+        return False
+    return {"lgamma", "bitcast_convert_type"} <= {step.name for step in graph.between((), op.outputs)}
+
+
+@pattern("select_n", fast=False, early=True)
+def log_beta(op: Op, graph: Graph) -> Rewrite | None:
+    """The older JAX's ``betaln`` sorts its arguments, which spoils its Hessian at a tie.
+
+    The newer one's is right, but has hundreds of selections, which take many seconds to differentiate.
+    """
+    arguments = match(_betaln, 2, Node.result(op.outputs[0], graph)) if _may_end_betaln(op, graph) else None
+    if arguments is None:
         return None
-    arguments = match(_betaln, 2, Node.result(op.outputs[0], graph))
-    return rewritten(op, arguments, lambda y, *xs: with_slopes(y, xs, _BETALN_SLOPES)) if arguments else None
+    aval = op.outputs[0].aval
+
+    def function(*values: Any) -> Any:
+        aligned = (node.aligned(x, aval.ndim).astype(aval.dtype) for node, x in zip(arguments, values))
+        return _fused_betaln(*(vary_like(jnp.broadcast_to(x, aval.shape), aval) for x in aligned))
+
+    return Rewrite([node.atom for node in arguments], function)
 
 
 def _poch_by_start(y: Any, z: Any, m: Any) -> Any:
