@@ -6,12 +6,13 @@ the carries of loops.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..program.costs import PRODUCTS
-from ..program.ir import Atom, Op, Program
+from ..program.ir import Atom, Op, Program, Var
 from ..program.nests import Nest
 from .cotangents import is_half
 
@@ -60,11 +61,14 @@ def _only_scales_or_moves(op: Op) -> bool:
     return op.name in _SCALINGS_AND_MOVES and op.params.get("out_dtype") is None
 
 
-def ends(op: Op, nest: Nest) -> tuple[dict[int, Atom], dict[int, Atom]]:
-    """By position, the value outside with which each input and each output of a body shares an accumulator."""
-    if nest.carried is None:
-        return dict(enumerate(op.inputs[nest.first :])), dict(enumerate(op.outputs))
-    return dict(zip(nest.carried, op.outputs)), dict(enumerate(op.outputs[: len(nest.carried)]))
+@dataclasses.dataclass(frozen=True)
+class Crossing:
+    """An op that holds programs. By position, a variable of its own stands for each value that crosses in or out."""
+
+    nest: Nest
+    bodies: Sequence[Accumulators]
+    inputs: Mapping[int, Atom]
+    outputs: Mapping[int, Atom]
 
 
 def _read_by_products(program: Program) -> set[Atom]:
@@ -74,8 +78,9 @@ def _read_by_products(program: Program) -> set[Atom]:
             if op.name in PRODUCTS or (op.name in ("reshape", "transpose") and op.outputs[0] in found):
                 found.update(op.inputs)
             elif (nest := Nest.of(op)) is not None:
-                for index, atom in ends(op, nest)[0].items():
-                    found.update(atom for body in nest.bodies if body.inputs[index] in _read_by_products(body))
+                for body in nest.bodies:
+                    pairs = zip(op.inputs[nest.first :], body.inputs)
+                    found.update(atom for atom, var in pairs if var in _read_by_products(body))
     return program.memo[_read_by_products]
 
 
@@ -93,9 +98,9 @@ class Accumulators:
     def __init__(self, program: Program, linear: Sequence[bool], streams: bool) -> None:
         self.program, self._streams = program, streams
         self.members: set[Op] = set()  # the ops that add, scale or move an accumulator's values
-        self.nests: dict[Op, tuple[Nest, list[Accumulators]]] = {}
+        self.nests: dict[Op, Crossing] = {}
         self._linear: set[Atom] = {var for var, flag in zip(program.inputs, linear, strict=True) if flag}
-        self._left_out = set() if streams else _read_by_products(program)
+        self._left_out = set() if streams else {*_read_by_products(program)}
         self._parents: dict[Atom, Atom] = {}
         self._additions: dict[Atom, float] = {}
         for op in program.ops:
@@ -144,14 +149,29 @@ class Accumulators:
 
     def _include_nest(self, op: Op, nest: Nest) -> None:
         bodies = _within(nest, [atom in self._linear for atom in op.inputs[nest.first :]], self._streams)
-        self.nests[op] = nest, bodies
-        inputs, outputs = ends(op, nest)
         for body in bodies:
             self._linear.update(var for var, atom in zip(op.outputs, body.program.outputs) if atom in body._linear)
-        for index in nest.carried or ():
-            if op.inputs[nest.first + index] in self._linear:  # a loop may take no step
-                self._linear.add(inputs[index])
-                self._join([op.inputs[nest.first + index], inputs[index]])
+
+        def crossing(outside: Sequence[Atom], entry: int | None, exit: int | None) -> Var:
+            """Apart from those outside, so that a product which reads only the total leaves the sum inside alone."""
+            var = Var(outside[0].aval)
+            self._linear.update([var] if not self._linear.isdisjoint(outside) else ())
+            for body in bodies:
+                ends = ((body.program.inputs, entry), (body.program.outputs, exit))
+                self._left_out.update(var for atoms, i in ends if i is not None and atoms[i] in body._left_out)
+            self._join([var, *outside])
+            return var
+
+        operands = op.inputs[nest.first :]
+        if nest.carried is None:
+            inputs = {i: crossing([atom], i, None) for i, atom in enumerate(operands)}
+            outputs = {i: crossing([var], None, i) for i, var in enumerate(op.outputs)}
+        else:
+            inputs, outputs = {}, {}
+            for result, index in enumerate(nest.carried):
+                self._linear.update([op.outputs[result]] if operands[index] in self._linear else ())  # after no step
+                inputs[index] = outputs[result] = crossing([op.outputs[result], operands[index]], index, result)
+        self.nests[op] = Crossing(nest, bodies, inputs, outputs)
         steps = max(nest.steps, 1) if isinstance(nest.steps, int) else 2**31
         for body in bodies:
             entering, leaving = body._meeting(body.program.inputs, inputs), body._meeting(body.program.outputs, outputs)

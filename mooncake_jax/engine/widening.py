@@ -18,7 +18,7 @@ from ..program.costs import inner_programs
 from ..program.ir import Atom, Op, Program, Var, splice
 from ..program.nests import in_dtype_of
 from ..program.stage import stage
-from .accumulators import ADDITIONS, ONE_TO_ONE, Accumulators, ends
+from .accumulators import ADDITIONS, ONE_TO_ONE, Accumulators, Crossing
 from .context import RecentCache
 from .cotangents import is_half, on_mesh_of
 from .derivatives import Adjoint
@@ -61,7 +61,7 @@ def _widened(found: Accumulators, wide_inputs: Mapping[int, bool], wide_outputs:
     inputs = [copy.input(var, wide_inputs.get(index, False)) for index, var in enumerate(program.inputs)]
     for op in program.ops:
         if op in found.nests:
-            _add_nest(copy, op, found, is_wide)
+            _add_nest(copy, op, found.nests[op], is_wide)
         elif op.name in ONE_TO_ONE and any(map(is_wide, op.outputs)):
             copy.add(op, list(map(is_wide, op.outputs)), op.bind)
         elif op in found.members and any(map(is_wide, [*op.outputs, *(op.inputs if op.name in ADDITIONS else ())])):
@@ -76,16 +76,19 @@ def _widened(found: Accumulators, wide_inputs: Mapping[int, bool], wide_outputs:
     return program.memo[key]
 
 
-def _add_nest(copy: "_Copy", op: Op, found: Accumulators, is_wide: Callable[[Atom], bool]) -> None:
-    nest, inner = found.nests[op]
-    entering, leaving = ({index: is_wide(atom) for index, atom in each.items()} for each in ends(op, nest))
-    bodies = tuple(_widened(body, entering, leaving) for body in inner)
+def _add_nest(copy: "_Copy", op: Op, crossing: Crossing, is_wide: Callable[[Atom], bool]) -> None:
+    nest = crossing.nest
+    entering, leaving = ({i: is_wide(var) for i, var in each.items()} for each in (crossing.inputs, crossing.outputs))
+    bodies = tuple(_widened(body, entering, leaving) for body in crossing.bodies)
     changed = [new for new, old in zip(bodies, nest.bodies) if new is not old]
     if not changed:
         copy.keep(op)
         return
     widths = [entering.get(index - nest.first, False) for index in range(len(op.inputs))]
     copy.add(op, widths, functools.partial(nest.rebuilt, bodies), owner=changed[0])
+    copy.round(
+        [op.outputs[index] for index, flag in leaving.items() if flag and not is_wide(op.outputs[index])], op.source
+    )
 
 
 def _in_float32(op: Op, *args: Any) -> Any:

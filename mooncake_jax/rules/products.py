@@ -59,7 +59,9 @@ def _pull(site: Site, cotangent: Cotangent, other: Any, index: int) -> Cotangent
     sharding = sharding_of(aval)
     if sharding is not None:
         spec = sharding.spec
-        sharding = sharding.update(spec=spec.update(partitions=[(*spec, *[None] * aval.ndim)[axis] for axis in order]))
+        sharding = sharding.update(
+            spec=spec.update(partitions=[(*spec.partitions, *[None] * aval.ndim)[axis] for axis in order])
+        )
     precision = site.params["precision"]
     if isinstance(precision, tuple) and (operands[index] is not t):
         precision = precision[::-1]

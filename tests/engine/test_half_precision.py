@@ -119,6 +119,14 @@ def test_a_bias_and_a_state_whose_cotangents_products_read(steps):
     assert by_bias == by_state == jnp.bfloat16(3 * steps)
 
 
+def test_a_sum_whose_total_alone_a_product_reads():
+    def loss(w):
+        shared = jnp.ones((1, 1), w.dtype) @ w
+        return lax.scan(lambda _, x: (None, total(shared * x)), None, jnp.full(200, 3, w.dtype))[1].sum()
+
+    assert jax.jit(mj.grad(loss))(jnp.ones((1, 1), "bfloat16")) == 600
+
+
 def test_overlapping_windows():
     pooled = lambda x: total(lax.reduce_window(x, -np.inf, lax.max, (512,), (1,), "VALID"))
     assert mj.grad(pooled)(jnp.zeros(1023, "bfloat16").at[511].set(1))[511] == 512
