@@ -163,3 +163,14 @@ def test_a_residual_stream_stays_in_half_precision():
     jaxpr = jax.make_jaxpr(mj.grad(loss, 1))(jnp.ones((12, 2, 8, 8), "bfloat16"), jnp.ones((3, 8), "bfloat16"))
     carried = [var.aval for eqn in equations(jaxpr) if eqn.primitive.name == "scan" for var in eqn.outvars]
     assert {aval.dtype.name for aval in carried if aval.shape == (3, 8)} == {"bfloat16"}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_weight_whose_gradient_is_left_unreduced(dtype):
+    mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    loss = lambda w, x: total(x @ w) + total(2 * x @ w) + total(3 * x @ w)
+    with jax.set_mesh(mesh):
+        w = jax.device_put(jnp.eye(4, dtype=dtype), jax.P(reduced={"d"}))
+        x = jax.device_put(jnp.ones((8, 4), dtype), jax.P("d"))
+        gradient = jax.jit(lambda w, x: jax.reshard(mj.grad(loss)(w, x), jax.P()))(w, x)
+    assert (np.asarray(gradient) == 48).all()

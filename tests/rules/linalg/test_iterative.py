@@ -159,3 +159,10 @@ def test_a_singular_operator_with_consistent_systems(solver, a):
     loss = lambda b: jnp.diff(solver(laplacian, b - b.mean(), tol=0, atol=1e-4)[0]) @ np.float32(C[1:])
     expected = np.linalg.pinv(jax.vmap(laplacian)(np.eye(N))) @ np.diff(np.eye(N), axis=0).T @ C[1:]
     assert_close(jax.jit(mj.grad(loss))(np.float32(B)), np.float32(expected), 1e-4)
+
+
+def test_a_symbolic_number_of_systems():
+    loss = lambda b: (jax.vmap(lambda b: cg(POSITIVE, b)[0])(b) ** 2).sum()
+    rhs = jnp.stack([B, C])
+    shaped = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"n, {len(B)}"), rhs.dtype)
+    assert_close(jax.export.export(jax.jit(mj.grad(loss)))(shaped).call(rhs), jax.grad(loss)(rhs), 1e-3)
