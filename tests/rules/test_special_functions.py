@@ -325,3 +325,30 @@ def test_a_special_case_still_hides_the_root_before_it():
         return v * jnp.where(angle == 0, 1, jnp.sin(angle) / angle)
 
     assert jax.jit(mj.value_and_grad(mj.grad(rotated)))(0.0) == (1, 0)
+
+
+def sixth_power(x):
+    return (x * x * x) * (x * x * x)
+
+
+FAR_FROM_THE_SPECIAL_POINT = {
+    "a power of a series": (lambda x, a: jnp.sin(x) ** 4 / x, [0.3, 1.5, 2.3]),
+    "a product of series": (lambda x, a: jnp.where(x == 0, 0, jnp.sin(x) ** 3), [0.3, 2.3]),
+    "terms that vanish with a": (lambda x, a: jnp.where(x == 0, 1, jnp.exp(a * x + sixth_power(x))), [0.3, 0.8, 1.2]),
+    "a series that overflows": (lambda x, a: jnp.log1p(x) / x, [0.5, 1e4]),
+    "a power that overflows": (lambda x, a: stats.poisson.pmf(30.0, x), [25.0]),
+    "a slope's series that overflows": (lambda x, a: special.spence(x), [0.875, 1e3]),
+}
+
+
+@pytest.mark.parametrize("name", FAR_FROM_THE_SPECIAL_POINT)
+def test_far_from_the_special_point_jax_agrees_and_can_differentiate_again(name):
+    function, points = FAR_FROM_THE_SPECIAL_POINT[name]
+
+    def first_and_second(engine, x, a):
+        slopes = lambda x: engine.grad(lambda x: function(x, a).sum())(x)
+        return slopes(x), jax.grad(lambda x: slopes(x).sum())(x)
+
+    with jax.enable_x64(False):
+        ours, theirs = (jax.jit(functools.partial(first_and_second, e))(np.array(points), 1e-3) for e in (mj, jax))
+    np.testing.assert_allclose(ours, theirs, rtol=1e-3, equal_nan=False)

@@ -116,7 +116,7 @@ class _LogDensity:
         vanishes = (base == 0) & (k > 0)
         is_power = vanishes & (k <= _HIGHEST_ORDER)
         rest = jnp.where(is_power, 0, jnp.where(vanishes, -jnp.inf, values[atom]))
-        return rest, jnp.where(is_power, lax.pow(base, k), 1)
+        return rest, lax.pow(jnp.where(is_power, base, 1), jnp.where(is_power, k, 1))
 
 
 def _summands(op: Op) -> range:
@@ -264,7 +264,7 @@ def generalised_normal_centre(op: Op, graph: Graph) -> Rewrite | None:
     def function(y: Any, x: Any, a: Any, beta: Any) -> Any:
         x, a, beta = jnp.broadcast_arrays(x, a, beta)
         u = jnp.where((x == 0) & (beta < 1), 0, lax.pow(abs(x), beta))
-        series = horner(-u, [1 / math.factorial(k) / (a + k) for k in range(_CENTRE_TERMS)])
+        series = horner(-jnp.where(u < 0.25, u, 0), [1 / math.factorial(k) / (a + k) for k in range(_CENTRE_TERMS)])
         is_near = (u < 0.25) & (beta > 0) & (abs(a * beta - 1) < 4 * jnp.finfo(y.dtype).eps)
         return differentiated_as(y, jnp.where(is_near, x * series * lax.exp(-lax.lgamma(a)), y))
 

@@ -31,6 +31,8 @@ def _digamma_rise(x: Any, step: Any) -> Any:
     are_poles = _is_pole(x) & _is_pole(x + step)
     x, h = jnp.where(are_poles, 1 - x, x), jnp.where(are_poles, -step, step)
     is_short = abs(h) < x / 2
+    direct = lax.digamma(jnp.where(is_short, 1, x + h)) - lax.digamma(jnp.where(is_short, 1, x))
+    x, h = jnp.where(is_short, x, 1), jnp.where(is_short, h, 0)
     far = x + _SHIFT
     p, q = 1 / (far + h), 1 / far
     polynomial: Any = 0
@@ -40,8 +42,7 @@ def _digamma_rise(x: Any, step: Any) -> Any:
         divided_difference = divided_difference * (p * p) + polynomial
     near = sum(h / (x + k + h) / (x + k) for k in range(_SHIFT))
     short = near + lax.log1p(h * q) + h * p * q * (0.5 + (p + q) * divided_difference)
-    rise = jnp.where(is_short, short, lax.digamma(x + h) - lax.digamma(x))
-    return rise + zero_with_no_slope(step, are_poles)
+    return jnp.where(is_short, short, direct) + zero_with_no_slope(step, are_poles)
 
 
 _fused_betaln = fused("betaln")(_betaln)
@@ -82,9 +83,10 @@ def log_beta(op: Op, graph: Graph) -> Rewrite | None:
 def _poch_by_start(y: Any, z: Any, m: Any) -> Any:
     """Near 0 the pole of ``digamma`` meets a zero of the value, so that factor ``z`` is taken out."""
     is_near = abs(z) < jnp.minimum(abs(z + m) / 2, 0.5)
-    over_z = _gamma_sign(z + m) * lax.exp(lax.lgamma(z + m) - lax.lgamma(z + 1))
-    near = over_z * (1 + z * (lax.digamma(z + m) - lax.digamma(z + 1)))
-    return jnp.where(is_near, near, y * _digamma_rise(z, m))
+    small, end = jnp.where(is_near, z, 0), jnp.where(is_near, z + m, 1)
+    over_z = _gamma_sign(end) * lax.exp(lax.lgamma(end) - lax.lgamma(small + 1))
+    near = over_z * (1 + small * (lax.digamma(end) - lax.digamma(small + 1)))
+    return jnp.where(is_near, near, y * _digamma_rise(jnp.where(is_near, 1, z), jnp.where(is_near, 0, m)))
 
 
 replace_slopes(["scipy/special.py:poch"], _poch_by_start, lambda y, z, m: y * lax.digamma(z + m))

@@ -27,7 +27,8 @@ _LOG_OVER_GAP_SERIES = [-1 / k for k in range(1, 28)]  # exact in float64 up to 
 
 def _spence_slope(y: Any, x: Any) -> Any:
     is_near = abs(1 - x) < 0.25
-    return jnp.where(is_near, horner(1 - x, _LOG_OVER_GAP_SERIES), lax.log(x) / (1 - x))
+    near = horner(jnp.where(is_near, 1 - x, 0), _LOG_OVER_GAP_SERIES)
+    return jnp.where(is_near, near, lax.log(x) / jnp.where(is_near, 1, 1 - x))
 
 
 @pattern("select_n", "cond", "jit", fast=False)
@@ -63,8 +64,9 @@ def _fresnel(results: Any, x: Any) -> Any:
 
 
 def _expn_slope(y: Any, n: Any, x: Any) -> Any:
-    lowest = lax.exp(-x) / x
-    return -jnp.where(n > 1, _expn(jnp.maximum(n - 1, 1), x), jnp.where(n == 1, lowest, lowest * (1 + 1 / x)))
+    inverse = 1 / jnp.where(n > 1, 1, x)
+    lowest = lax.exp(-x) * inverse
+    return -jnp.where(n > 1, _expn(jnp.maximum(n - 1, 1), x), jnp.where(n == 1, lowest, lowest * (1 + inverse)))
 
 
 @pattern("custom_jvp_call", fast=False)

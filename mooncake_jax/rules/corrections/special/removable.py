@@ -81,18 +81,23 @@ class _Expansion:
             self.truncated.append(result)
         return result
 
-    def bounds(self) -> dict[tuple[int, Monomial], float]:
-        """The last terms kept, relative to the first that varies. The series is exact where all are negligible."""
-        found: dict[tuple[int, Monomial], float] = collections.defaultdict(float)
+    def radii(self, eps: float) -> dict[tuple[tuple[int, float], ...], float]:
+        """Bounds on ``log(abs(step))`` plus weighted logarithms of the symbols, within which the series are exact.
+
+        Every term must lie under a geometric sequence that falls from the first to ``eps`` where the series is cut.
+        The last terms alone would not do: those of ``exp(a * x + x**6)`` all vanish with ``a``.
+        """
+        found: dict[tuple[tuple[int, float], ...], float] = {}
         for series in self.truncated:
             terms = [term for term in series.items if term[0][0]]
-            if not terms:
+            if len({n for (n, _), _ in terms}) < 2:
                 raise NoSeriesError
-            ((first, leading), size), last = terms[0], sorted({n for (n, _), _ in terms})[-2:]
+            (first, leading), size = terms[0]
+            rate = math.log(eps) / max(series.order - first - 2, 1)
             for (n, monomial), factor in terms:
-                if n in last:
-                    key = n - first, _over(monomial, leading)
-                    found[key] = max(found[key], abs(factor / size))
+                if n > first:
+                    key = tuple((index, power / (n - first)) for index, power in _over(monomial, leading))
+                    found[key] = min(found.get(key, math.inf), rate - math.log(abs(factor / size)) / (n - first))
         return found
 
 
@@ -106,20 +111,22 @@ def _over(first: Monomial, second: Monomial, power: int = 1) -> Monomial:
 def _by_series(op: Op, expansion: _Expansion, series: Series, at_centre: bool) -> Rewrite:
     if series.lowest < 0 or series.order < _LEAST_TERMS:
         raise NoSeriesError
-    algebra, bounds = expansion.algebra, expansion.bounds()
+    algebra, dtype = expansion.algebra, jnp.promote_types(op.outputs[0].aval.dtype, jnp.float32)
+    radii = expansion.radii(float(jnp.finfo(dtype).eps))
     nodes = [meaning for meaning in algebra.symbols if isinstance(meaning, Node)]
 
     def function(y: Any, x: Any, *given: Any) -> Any:
-        one = jnp.ones((), jnp.promote_types(y.dtype, jnp.float32))
+        one = jnp.ones((), dtype)
         symbols = [((0, ((index, 1),)), 1.0) for index in range(len(algebra.symbols))]
         step, values = x * one - expansion.centre, algebra.evaluate(symbols, dict(zip(nodes, given)).get, one)
-        log_step, *logs = (lax.log(abs(value)) for value in (step, *values))
+        log_step, *logs = (lax.log(abs(lax.stop_gradient(value))) for value in (step, *values))
         is_exact: Any = True
-        for (n, monomial), size in bounds.items():
-            log_term = n * log_step + sum(power * logs[index] for index, power in monomial)
-            is_exact &= log_term < math.log(jnp.finfo(one.dtype).eps / size)
-        near = _evaluated(series, step, values)
-        is_near = jnp.where(step == 0, at_centre, is_exact) & jnp.isfinite(near)
+        for weights, radius in radii.items():
+            is_exact &= log_step + sum(weight * logs[index] for index, weight in weights) < radius
+        is_near = jnp.where(step == 0, at_centre, is_exact)
+        # Elsewhere it would overflow, and JAX, which has no masks, may be the one to differentiate this again.
+        near = _evaluated(series, jnp.where(is_near, step, 0), [jnp.where(is_near, value, 1) for value in values])
+        is_near &= jnp.isfinite(near)
         return differentiated_as(y, jnp.where(is_near, near.astype(y.dtype), y))
 
     return rewritten(op, [expansion.x, *nodes], function)
