@@ -17,7 +17,7 @@ from jax import lax
 Monomial = tuple[tuple[int, int], ...]  # pairs of a symbol's index and its exponent
 Term = tuple[tuple[int, Monomial], float]  # the power of the step and a monomial, with their factor
 
-_MOST_TERMS = 96
+_MOST_TERMS = 24
 
 
 class NoSeriesError(Exception):

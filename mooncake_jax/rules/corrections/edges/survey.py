@@ -1,5 +1,6 @@
 """One cheap pass over a program, to find the few ops whose formulas are worth expanding in series."""
 
+import collections
 import dataclasses
 import itertools
 import weakref
@@ -89,10 +90,13 @@ class Survey:
     def _meeting(self, op: Op, name: str, operands: list[_Sources]) -> set[int]:
         met = set()
         for first, second in itertools.permutations(operands, 2):
+            others = collections.defaultdict(set)
+            for value, switch in second.switched:
+                others[value].add(switch)
             for value, switch in first.switched:
                 if name in ("max", "min") and value in second.all:
                     met |= {switch, self.numbers[op.outputs[0]]}
-                elif any(value == v and (switch != its or its in self._averaging) for v, its in second.switched):
+                elif any(switch != its or its in self._averaging for its in others.get(value, ())):
                     met.add(switch)
         return met
 
