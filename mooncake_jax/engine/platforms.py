@@ -4,8 +4,7 @@ Under a trace the platform is unknown, and the same jaxpr may be exported for se
 whole derivative is built for each, and ``lax.platform_dependent`` lets lowering keep the one that suits.
 """
 
-import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +13,7 @@ from jax import lax
 from .. import _compat
 from .._compat import Aval
 from ..program.ir import Op, Program, Var, replace_ops
+from ..program.nests import numbered
 from ..program.read import program_of
 from ..program.stage import stage
 from .contract import trace_adjoint
@@ -26,7 +26,7 @@ def join_adjoints(cpu: Adjoint, default: Adjoint, forms: Sequence[Cotangent]) ->
     halves, avals = {"cpu": cpu, "default": default}, cpu.forward.in_avals
     results = [common_form(pair, aval) for *pair, aval in zip(cpu.forms, default.forms, avals)]
     # The halves share the places for what they save, as far as the types allow. An unused one is filled with zeros.
-    places = {platform: _places([var.aval for var in half.saved]) for platform, half in halves.items()}
+    places = {platform: numbered(_kind(var.aval) for var in half.saved) for platform, half in halves.items()}
     types = {place: var.aval for name, half in halves.items() for place, var in zip(places[name], half.saved)}
 
     def forward(platform: str, args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -82,16 +82,10 @@ def on_platform(program: Program, platform: str | None) -> tuple[Program, list[S
     return resolved.pruned() if steps else program, steps
 
 
-def _places(avals: Sequence[Aval]) -> list[tuple[Aval, int]]:
-    """Each type, flattened where no sharding is in the way, with the count of its occurrences so far."""
-    counts: collections.Counter[Aval] = collections.Counter()
-    places = []
-    for aval in avals:
-        is_plain = isinstance(aval, jax.core.ShapedArray) and aval.sharding.mesh.empty and aval.ndim > 1
-        kind = (aval.size, aval.dtype, aval.weak_type, aval.memory_space) if is_plain else aval
-        places.append((kind, counts[kind]))
-        counts[kind] += 1
-    return places
+def _kind(aval: Aval) -> Hashable:
+    """What values must have in common to share a place. Where no sharding is in the way, their shapes may differ."""
+    is_plain = isinstance(aval, jax.core.ShapedArray) and aval.sharding.mesh.empty and aval.ndim > 1
+    return (aval.size, aval.dtype, aval.weak_type, aval.memory_space) if is_plain else aval
 
 
 def _shaped(value: Any, aval: Aval) -> Any:

@@ -1,10 +1,12 @@
-"""Calls, branches and loops, seen alike, for a pass that changes the types inside them."""
+"""Calls, branches and loops, seen alike, for code that rebuilds them."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -83,3 +85,9 @@ def _while(op: Op, bodies: Sequence[Program], *args: Any) -> Sequence[Any]:
 
 def in_dtype_of(value: Any, aval: Any) -> Any:
     return value if jax.typeof(value).dtype == aval.dtype else _compat.convert(value, aval.dtype, aval.weak_type)
+
+
+def numbered(kinds: Iterable[Hashable]) -> list[tuple[Any, int]]:
+    """Each kind of value, with the count of its occurrences so far: the slots that the branches of an op can share."""
+    counters: dict[Hashable, Iterator[int]] = collections.defaultdict(itertools.count)
+    return [(kind, next(counters[kind])) for kind in kinds]

@@ -1,8 +1,6 @@
 """``cond``: each pass of the derivative branches as the function did."""
 
-import collections
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +16,7 @@ from ...engine.recompute import recompute
 from ...engine.registry import built_in
 from ...engine.site import Site
 from ...program.ir import Op, Program, nbytes
+from ...program.nests import numbered
 from ...program.read import program_of
 from ..indexing.places import Part, is_small_part
 from .divergence import divergent_axes, require_no_shared_cotangent
@@ -110,9 +109,7 @@ class _Slots:
         self._forms: dict[Any, Any] = {}
         self._keys = []
         for branch in forms:
-            seen: dict[Any, Any] = collections.defaultdict(itertools.count)
-            kinds = [(jax.tree.structure(form), *jax.tree.leaves(form)) for form in branch]
-            self._keys.append([(kind, next(seen[kind])) for kind in kinds])
+            self._keys.append(numbered((jax.tree.structure(form), *jax.tree.leaves(form)) for form in branch))
             self._forms.update(zip(self._keys[-1], branch))
 
     def fill(self, number: int, values: Sequence[Any]) -> list[Any]:

@@ -3,10 +3,8 @@
 The split reaches into calls, scans, branches and ``shard_map``. Effects happen in the first pass only.
 """
 
-import collections
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from itertools import compress
 from typing import Any
@@ -22,6 +20,7 @@ from ...engine.activity import active_variables, bits
 from ...engine.context import Context
 from ...engine.cotangents import is_differentiable, placeholder
 from ...program.ir import Atom, Op, Program, Var, free_variables, rename, splice
+from ...program.nests import numbered
 from ...program.read import CALLS, callee, program_of
 from ...program.scans import scan
 from ...program.stage import stage
@@ -164,7 +163,7 @@ class Splitter:
         if not _divides(op, *branches):
             return None
         # The branches share the slots for what they save, as far as the types allow.
-        own = [_numbered(branch.saved) for branch in branches]
+        own = [numbered(branch.saved) for branch in branches]
         slots = list(dict.fromkeys(slot for each in own for slot in each))
         reads = sorted({index for branch in branches for index in branch.reads})
 
@@ -236,11 +235,6 @@ def _repeated(op: Op, used: Flags) -> Split:
     ops = [op.rewired(inputs, op.outputs)]
     replay = Program(inputs, ops, list(compress(op.outputs, used)))
     return Split(Program(inputs, ops, op.outputs), replay, range(len(inputs)))
-
-
-def _numbered(avals: Sequence[Aval]) -> list[tuple[Aval, int]]:
-    counters: dict[Aval, Any] = collections.defaultdict(itertools.count)
-    return [(aval, next(counters[aval])) for aval in avals]
 
 
 def _filler(aval: Aval) -> Any:
