@@ -328,17 +328,18 @@ def _through_real_refs(eqn: Eqn, args: Sequence[Any]) -> Sequence[Any]:
             results = [guard(result, _contents(cells)) for result in results]
     for cell in cells:  # a forward rule may write where the function does not, but that has no derivative
         now = real[cell][...]
-        cell.value = cell.stored = guard(now, sources) if writes else _with_tangent_of(now, cell.value)
+        cell.value = cell.stored = guard(now, sources) if writes else with_tangent_of(now, cell.value)
         cell.written = True
     return results
 
 
 @jax.custom_jvp
-def _with_tangent_of(value: Any, other: Any) -> Any:
+def with_tangent_of(value: Any, other: Any) -> Any:
+    """``value``, with the derivatives of ``other``."""
     return value
 
 
-_with_tangent_of.defjvp(lambda primals, tangents: (_with_tangent_of(*primals), tangents[1]))
+with_tangent_of.defjvp(lambda primals, tangents: (with_tangent_of(*primals), tangents[1]))
 
 
 def _refuse(culprit: str) -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 from jax import lax
 
 from .... import _compat
@@ -17,12 +16,3 @@ def loop_origin(op: Op) -> str | None:
 
 def without_derivative(op: Op, args: Sequence[Any]) -> list[Any]:
     return list(op.run(*map(lax.stop_gradient, args)))
-
-
-@jax.custom_jvp
-def moving_with(value: Any, other: Any) -> Any:
-    """``value``, with the derivatives of ``other``."""
-    return value
-
-
-moving_with.defjvp(lambda primals, tangents: (moving_with(*primals), tangents[1]))

@@ -17,9 +17,10 @@ from ....errors import MissingRuleError
 from ....kernels.matrices import as_column, as_row, below_diagonal
 from ....program.ir import Atom, Op
 from ....program.patterns import Graph, Rewrite
+from ....program.refs import with_tangent_of
 from ...control.loops.loop import loop_dependencies
 from ...linalg.axes import Labels, forwards, labelled
-from .searches import loop_origin, moving_with, without_derivative
+from .searches import loop_origin, without_derivative
 
 _BISECTION = "scipy/linalg.py:body"
 _INVERSE_ITERATION = "scipy/linalg.py:inverse_iteration_step"
@@ -110,9 +111,9 @@ def tridiagonal_eigenproblem(op: Op, graph: Graph) -> Rewrite | None:
         results = without_derivative(op, args[3:])
         values, vectors = problem.eigh(*args[:3])
         if origin == _BISECTION:
-            results[2] = moving_with(results[2], values)
+            results[2] = with_tangent_of(results[2], values)
         else:
-            results[1] = moving_with(results[1], vectors * _phases(lax.stop_gradient(vectors), results[1]))
+            results[1] = with_tangent_of(results[1], vectors * _phases(lax.stop_gradient(vectors), results[1]))
         return results
 
     return Rewrite([*problem.inputs, *op.inputs], search)
