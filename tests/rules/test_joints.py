@@ -202,3 +202,12 @@ def test_a_users_rule_is_not_second_guessed():
     rules = mj.RuleSet()
     mj.frule("abs", rules=rules)(lambda xs, ts: (abs(xs[0]), 0 * ts[0]))
     agree(mj.grad(lambda x: relu(x) + tail(x), config=mj.Config(rules=rules))(0.0), 0)
+
+
+def test_a_joint_that_a_selection_discards_costs_nothing():
+    smaller = lambda a, b: sign(a) * minimum(abs(a), abs(b))
+    minmod = lambda a, b: where(a * b > 0, smaller(a, b), 0)
+    unless_negative = lambda a, b: where(a * b >= 0, smaller(a, b), 0)
+    assert mj.grad(minmod)(0.0, 1.0) == 0
+    assert len(mj.explain(minmod, 0.0, 1.0).rows) < len(mj.explain(unless_negative, 0.0, 1.0).rows)
+    assert mj.grad(smaller)(0.0, 1.0) == 1

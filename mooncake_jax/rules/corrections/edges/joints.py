@@ -40,6 +40,7 @@ class _Joint:
 
     switch: Node
     gap: int
+    pivot: Node
     right: Expansion
     left: Expansion
 
@@ -140,7 +141,7 @@ def _joint(formula: Formula, switch: Node, index: int, pivot: Node) -> _Joint:
     if from_zero.choices or gap.order < math.inf or any(power not in (0, 1) for power, _ in gap.terms):
         raise NoSeriesError
     start = -gap[0] / gap[1]
-    return _Joint(switch, index, *(Expansion(formula, pivot, start, side, opens_sums=True) for side in (1, -1)))
+    return _Joint(switch, index, pivot, *(Expansion(formula, pivot, start, side, opens_sums=True) for side in (1, -1)))
 
 
 def _gaps(formula: Formula) -> Iterator[tuple[Node, int]]:
@@ -158,6 +159,23 @@ def _faulty_joints(formula: Formula, gaps: Sequence[tuple[Node, int]], done: set
             found += [joint] if joint.is_faulty(formula) else []
             done.update(node for node in joint.right.choices if node.name != "clamp")
     return found
+
+
+def _is_discarded(op: Op, joint: _Joint, graph: Graph) -> bool:
+    """Whether a selection never takes the result of ``op`` at this joint, as in a flux limiter."""
+    (result,), (user, *others) = op.outputs, graph.users(op.outputs[0]) or [op]
+    if others or graph.is_output(result) or user is op or user.name != "select_n":
+        return False
+    outer = Formula(user, graph)
+    nodes = {node.atom: node for node in outer.nodes}
+    switch, pivot = nodes.get(joint.switch.atom), nodes.get(joint.pivot.atom)
+    if switch is None or pivot is None or switch.name != joint.switch.name or outer.result.name != "select_n":
+        return False
+    try:
+        which = _joint(outer, switch, joint.gap, pivot).right.at_point[outer.result.args[0]].number
+    except NoSeriesError:
+        return False
+    return which in (0, 1) and user.inputs[1 + int(which)] is not result
 
 
 def _on_one_side(formula: Formula, joints: Sequence[_Joint], value_of: Callable[[Node], Any]) -> Any:
@@ -198,6 +216,8 @@ def smooth_joint(op: Op, graph: Graph) -> Rewrite | None:
     done: set[Node] = set()
     if _left_alone.get(key) or not (joints := _faulty_joints(formula, meeting, done)):
         _left_alone.put(key, True)
+        return None
+    if all(_is_discarded(op, joint, graph) for joint in joints):
         return None
     # The ops that are written anew are out of sight of this pattern, so their own joints are mended now too.
     others = [gap for gap in _gaps(formula) if gap not in meeting]
