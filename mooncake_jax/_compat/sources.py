@@ -38,6 +38,14 @@ def with_scope(source: SourceInfo, name: str) -> SourceInfo:
     return source.replace(name_stack=source.name_stack.extend(name))
 
 
+def in_only_scope(source: SourceInfo, name: str) -> SourceInfo:
+    return source.replace(name_stack=source_info_util.new_name_stack(name))
+
+
+def outermost_scope(source: SourceInfo) -> str | None:
+    return next((scope.name for scope in source.name_stack.stack), None)
+
+
 def inlined_source(call: SourceInfo, inner: SourceInfo, keep_line: bool) -> SourceInfo:
     traceback = inner.traceback if keep_line else call.traceback
     return source_info_util.SourceInfo(traceback, call.name_stack + inner.name_stack)

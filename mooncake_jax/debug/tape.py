@@ -46,7 +46,7 @@ class _Loop:
 
 
 class Tape:
-    """Every op on the tape has a source of its own, which the ops of its rule inherit: that is how they are placed."""
+    """Every op on the tape has a name scope of its own, which the ops of its rule inherit: that is how they are placed."""
 
     def __init__(self, program: Program, args: Sequence[Any], config: Config) -> None:
         self._original, self._args, self._config = program, args, config
@@ -63,7 +63,7 @@ class Tape:
     def _replay(self) -> None:
         self.values: dict[Atom, Any] = dict(zip(self._original.inputs, self._args, strict=True))
         self._ops: list[Op] = []
-        self._places: dict[int, Place] = {}
+        self._places: dict[str | None, Place] = {}
         outputs = self._unroll(self._original, self._original.inputs)
         self.program = Program(self._original.inputs, self._ops, outputs)
 
@@ -71,7 +71,7 @@ class Tape:
         return atom.value if isinstance(atom, Const) else self.values[atom]
 
     def place(self, op: Op) -> Place | None:
-        return self._places.get(id(op.source))
+        return self._places.get(_compat.outermost_scope(op.source))
 
     def evaluate(self, ops: Sequence[Op]) -> None:
         for op in ops:
@@ -79,9 +79,14 @@ class Tape:
                 raise CannotReplayError(f"running it again would repeat the effect of {op.name}")
             self.values.update(zip(op.outputs, op.run(*map(self.value, op.inputs))))
 
+    def _placed(self, op: Op, args: Sequence[Atom], results: Sequence[Var], stretch: Hashable = None) -> Op:
+        scope = f"place {len(self._places)}"
+        copy = op.rewired(args, results, _compat.in_only_scope(self._call_source or op.source, scope))
+        self._places[scope] = Place(copy, self._iterations, stretch)
+        return copy
+
     def _record(self, op: Op, args: Sequence[Atom]) -> Sequence[Atom]:
-        copy = op.rewired(args, [Var(var.aval) for var in op.outputs], (self._call_source or op.source).replace())
-        self._places[id(copy.source)] = Place(copy, self._iterations)
+        copy = self._placed(op, args, [Var(var.aval) for var in op.outputs])
         self._ops.append(copy)
         self.evaluate([copy])
         return copy.outputs
@@ -194,8 +199,7 @@ class Tape:
         avals = tuple(atom.aval for atom in args)
         if (op, purpose, avals) not in self._helpers:
             self._helpers[op, purpose, avals] = stage(function, *avals)[0]
-        start, source = len(self._ops), (self._call_source or op.source).replace()
-        self._places[id(source)] = Place(op.rewired((), (), source), self._iterations, stretch)
+        start, source = len(self._ops), self._placed(op, (), (), stretch).source
         results = splice(self._ops, self._helpers[op, purpose, avals], args, source)
         self.evaluate(self._ops[start:])
         return results

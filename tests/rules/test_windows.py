@@ -65,7 +65,7 @@ def test_random_geometry_with_ties(seed):
     function, matrix = pool(kind, window), jacobian(kind, window, x)
     dy = rng.integers(1, 9, matrix.shape[:-1]).astype(np.float32)
     y, found = jax.jit(lambda x: (function(x), [derivatives(function, x, dx, dy, config) for config in CONFIGS]))(x)
-    assert rules(function, x) & {"saved_winners", "summed_slices"}
+    assert bool(rules(function, x) & {"saved_winners", "summed_slices"}) == (y.size > 0)
     for each in found:
         assert_same(each, (y, np.tensordot(dy, matrix, dy.ndim).reshape(x.shape), matrix @ dx.ravel()))
 
