@@ -15,8 +15,8 @@ import numpy as np
 from jax import lax
 
 import mooncake_jax as mj
-from mooncake_jax.kernels.conv.primitive import Contraction
-from mooncake_jax.kernels.conv.stock import Convolution
+from mooncake_jax.numerics.convolution import Convolution
+from mooncake_jax.ops.convolution import Contraction
 
 from .harness import race, report
 

@@ -7,7 +7,7 @@ import numbers
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .engine.registry import RuleSet
+    from .ad.registry import RuleSet
 
 
 class DefaultLoopMemory(int):
@@ -38,7 +38,7 @@ class Config:
     rules: RuleSet | None = None
 
     def __post_init__(self) -> None:
-        from .engine.registry import RuleSet  # the engine imports this module
+        from .ad.registry import RuleSet  # the engine imports this module
 
         for name in ("debug", "reuse_buffers", "fast_rules", "strict"):
             if not isinstance(getattr(self, name), bool):

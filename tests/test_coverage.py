@@ -3,8 +3,8 @@
 import subprocess
 import sys
 
-from mooncake_jax.engine import registry
-from mooncake_jax.program import refs
+from mooncake_jax.ad import registry
+from mooncake_jax.ir import refs
 
 # JAX registers the rules of these when they are imported.
 EXPERIMENTAL = "checkify compute_on custom_partitioning fused multihost_utils pallas scheduling_groups sparse"

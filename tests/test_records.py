@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mooncake_jax as mj
-from mooncake_jax.engine import registry
+from mooncake_jax.ad import registry
 from tests.records import all_records
 
 RECORDS = all_records()

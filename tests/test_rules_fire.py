@@ -6,8 +6,8 @@ import jax
 import pytest
 
 import mooncake_jax as mj
+from mooncake_jax.ad import build, registry
 from mooncake_jax.api.traced import for_platform
-from mooncake_jax.engine import build, registry
 from tests.test_records import RECORDS, both_modes, of_floats
 
 FAST_RULES = {}  # by name, the ops that each is for

@@ -9,12 +9,12 @@ from typing import Any
 import jax
 
 from .. import _compat
-from ..engine import contract
-from ..engine.cotangents import Cotangent, add, dense, dense_form, keep_live, masked, unmask, zero_tangent
-from ..engine.registry import TARGET_PARAM, Rule
-from ..engine.site import Site
-from ..program.ir import Program, Var
-from ..program.lazy import revive
+from ..ad import contract
+from ..ad.cotangents import Cotangent, add, dense, dense_form, keep_live, masked, unmask, zero_tangent
+from ..ad.registry import TARGET_PARAM, Rule
+from ..ad.site import Site
+from ..ir.lazy import revive
+from ..ir.program import Program, Var
 from . import rule_checks
 from .call import Call, body_of
 from .primitive import frozen

@@ -12,13 +12,13 @@ from jax.tree_util import PyTreeDef
 
 from .. import _compat
 from .._compat import Jaxpr
+from ..ad.activity import dependencies
+from ..ad.context import Context
+from ..ad.registry import BUILT_IN, TARGET_PARAM, Rule, register
+from ..ad.site import Site
 from ..config import Config
-from ..engine.activity import dependencies
-from ..engine.context import Context
-from ..engine.registry import BUILT_IN, TARGET_PARAM, Rule, register
-from ..engine.site import Site
-from ..program.ir import Op, Program
-from ..program.read import program_of
+from ..ir.program import Op, Program
+from ..ir.read import program_of
 from .batching import Batching, ignores_axis
 
 call_p = _compat.Primitive("mooncake_call")

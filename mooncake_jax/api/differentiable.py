@@ -9,8 +9,8 @@ import jax
 
 from .. import _compat
 from ..config import Config, resolve
-from ..program.lazy import LazyTrace
-from ..program.refs import run_on_values, without_refs
+from ..ir.lazy import LazyTrace
+from ..ir.refs import run_on_values, without_refs
 from . import arguments, under_jax  # noqa: F401  (gives the call its derivatives under JAX)
 from .call import Call, call_p
 

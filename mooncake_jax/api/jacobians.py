@@ -11,9 +11,9 @@ import numpy as np
 from jax import lax
 
 from .. import _compat
+from ..ad.cotangents import is_differentiable, zero_tangent
 from ..config import Config, resolve
 from ..debug.watch import reported
-from ..engine.cotangents import is_differentiable, zero_tangent
 from . import arguments
 from .arguments import Argnums
 from .transforms import linearize, vjp, wraps

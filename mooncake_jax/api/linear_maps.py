@@ -9,10 +9,10 @@ from jax.tree_util import PyTreeDef
 
 from .. import _compat
 from .._compat import Aval
+from ..ad.cotangents import vary_like, zeros
+from ..ad.reverse import derive_adjoint
 from ..debug.watch import Watch
-from ..engine.cotangents import vary_like, zeros
-from ..engine.reverse import derive_adjoint
-from ..program.ir import Program, dependents, free_variables, prune
+from ..ir.program import Program, dependents, free_variables, prune
 from ..rules.control.checkpoint import with_policies_applied
 from . import arguments
 from .residuals import with_consts_as_residuals

@@ -13,9 +13,9 @@ import jax
 import numpy as np
 
 from .. import _compat
-from ..engine.context import RecentCache
-from ..engine.registry import TARGET_PARAM, Target
-from ..program.custom_calls import CustomCallTrace
+from ..ad.context import RecentCache
+from ..ad.registry import TARGET_PARAM, Target
+from ..ir.custom_calls import CustomCallTrace
 from . import arguments, under_jax  # noqa: F401  (gives the call its derivatives under JAX)
 from .call import Call, call_p
 

@@ -10,11 +10,11 @@ from jax.tree_util import Partial, PyTreeDef
 
 from .. import _compat
 from .._compat import Aval, NotNeeded, NotSaveable
+from ..ad.context import Context
+from ..ad.cotangents import is_differentiable, vary_like, zeros
 from ..debug.watch import Watch
-from ..engine.context import Context
-from ..engine.cotangents import is_differentiable, vary_like, zeros
-from ..program.ir import Program
-from ..program.logs import run_with_logs
+from ..ir.logs import run_with_logs
+from ..ir.program import Program
 from . import arguments
 from .residuals import with_consts_as_residuals
 from .traced import Traced, as_cotangents

@@ -9,11 +9,11 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from .. import _compat
-from ..engine.context import Context, RecentCache
-from ..engine.derivatives import Adjoint, Pushforward
-from ..program.fingerprint import IncomparableError, Key, contents, fingerprint
-from ..program.groups import grouped
-from ..program.ir import Atom, Const, Program, Var
+from ..ad.context import Context, RecentCache
+from ..ad.derivatives import Adjoint, Pushforward
+from ..ir.fingerprint import IncomparableError, Key, contents, fingerprint
+from ..ir.groups import grouped
+from ..ir.program import Atom, Const, Program, Var
 
 D = TypeVar("D", bound=Adjoint | Pushforward)
 

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 
 from .. import _compat
-from ..engine.derivatives import Adjoint
-from ..program.costs import is_elementwise
-from ..program.ir import Atom, Const, Op, Program
+from ..ad.derivatives import Adjoint
+from ..ir.program import Atom, Const, Op, Program
+from ..ir.traits import is_elementwise
 
 # These change how a value is stored, so what they read is as good as saved itself.
 _RECODINGS = ("convert_element_type", "copy", "name", "reduce_precision")

@@ -13,14 +13,14 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from .. import _compat
-from ..bridge import borrowed_rule
+from ..ad.bridge import borrowed_rule
+from ..ad.context import RecentCache
+from ..ad.contract import describe
+from ..ad.define import zero_rule
+from ..ad.registry import BUILT_IN, GLOBAL, TARGET_PARAM, Mode, Rule, RuleSet, register
+from ..ad.site import Site
 from ..config import Config
-from ..engine.context import RecentCache
-from ..engine.contract import describe
-from ..engine.registry import BUILT_IN, GLOBAL, TARGET_PARAM, Mode, Rule, RuleSet, register
-from ..engine.site import Site
-from ..program.stage import stage
-from ..rules.define import zero_rule
+from ..ir.stage import stage
 from . import arguments
 from .adapter import Adapter
 from .call import body_of

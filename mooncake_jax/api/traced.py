@@ -11,15 +11,15 @@ import numpy as np
 from jax.tree_util import keystr
 
 from .. import _compat
+from ..ad.context import Context
+from ..ad.cotangents import dense_form, is_differentiable, zero_cotangent, zero_tangent
+from ..ad.derivatives import Adjoint, Pushforward
+from ..ad.forward import derive_pushforward
+from ..ad.reverse import derive_adjoint
 from ..config import Config
 from ..debug.watch import Watch
-from ..engine.context import Context
-from ..engine.cotangents import dense_form, is_differentiable, zero_cotangent, zero_tangent
-from ..engine.derivatives import Adjoint, Pushforward
-from ..engine.forward import derive_pushforward
-from ..engine.reverse import derive_adjoint
-from ..program.ir import Program
-from ..program.stage import stage_user_function
+from ..ir.program import Program
+from ..ir.stage import stage_user_function
 from . import arguments
 from .recurring import remembered
 from .residuals import saving_slopes

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from .. import _compat
+from ..ad.cotangents import dense_form, vary_like
 from ..config import Config, resolve
-from ..engine.cotangents import dense_form, vary_like
-from ..program.logs import run_with_logs
+from ..ir.logs import run_with_logs
 from . import arguments
 from .arguments import Argnums
 from .linear_maps import linearized, store_tangents, tangent_seeds

@@ -14,21 +14,21 @@ from jax.interpreters import ad, batching, mlir
 
 from .. import _compat
 from .._compat import Aval
+from ..ad.activity import active_variables
+from ..ad.context import Context
+from ..ad.cotangents import dense_form, is_differentiable, unmask, zero_tangent, zeros
+from ..ad.derivatives import Adjoint
+from ..ad.forward import derive_pushforward
+from ..ad.registry import BUILT_IN, TARGET_PARAM, Rule, register
+from ..ad.reverse import derive_adjoint
+from ..ad.site import Site
 from ..config import Config
 from ..debug.watch import Watch
-from ..engine.activity import active_variables
-from ..engine.context import Context
-from ..engine.cotangents import dense_form, is_differentiable, unmask, zero_tangent, zeros
-from ..engine.derivatives import Adjoint
-from ..engine.forward import derive_pushforward
-from ..engine.registry import BUILT_IN, TARGET_PARAM, Rule, register
-from ..engine.reverse import derive_adjoint
-from ..engine.site import Site
 from ..errors import MooncakeError
-from ..program.ir import Atom, Program, prune
-from ..program.lazy import is_eager
-from ..program.read import read
-from ..program.stage import stage, x64_for
+from ..ir.lazy import is_eager
+from ..ir.program import Atom, Program, prune
+from ..ir.read import read
+from ..ir.stage import stage, x64_for
 from .batching import Batching, ignores_axis
 from .call import bind_program, call_p
 from .traced import platform_of

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import _compat
-from ..engine.activity import active_variables
-from ..engine.context import Context
-from ..engine.cotangents import zeros
-from ..program.ir import Atom, Op, Program, rename, splice
-from ..program.read import CPU_FORM, program_of
-from ..program.stage import stage
+from ..ad.activity import active_variables
+from ..ad.context import Context
+from ..ad.cotangents import zeros
+from ..ir.program import Atom, Op, Program, rename, splice
+from ..ir.read import CPU_FORM, program_of
+from ..ir.stage import stage
 
 
 def without_zero_terms(program: Program, zero: Sequence[bool], nonzero: Sequence[bool], context: Context) -> Program:

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ..engine.cotangents import is_differentiable
-from ..program.ir import Atom, Op
+from ..ad.cotangents import is_differentiable
+from ..ir.program import Atom, Op
 
 Test = Callable[[Any], Any]
 

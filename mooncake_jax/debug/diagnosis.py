@@ -7,15 +7,15 @@ from typing import Any, Literal
 import numpy as np
 
 from .. import _compat
+from ..ad import registry
+from ..ad.context import Context
+from ..ad.cotangents import dense_form
+from ..ad.forward import derive_pushforward
+from ..ad.reverse import derive_adjoint
 from ..config import Config
-from ..engine import registry
-from ..engine.context import Context
-from ..engine.cotangents import dense_form
-from ..engine.forward import derive_pushforward
-from ..engine.reverse import derive_adjoint
 from ..errors import NonFiniteError
-from ..program.costs import is_elementwise
-from ..program.ir import Atom, Const, Op, Program, dependents, prune
+from ..ir.program import Atom, Const, Op, Program, dependents, prune
+from ..ir.traits import is_elementwise
 from .blame import Element, Origin, is_non_finite, trace_back
 from .tape import CannotReplayError, Tape
 

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from .. import _compat
+from ..ad import registry
 from ..config import Config
-from ..engine import registry
-from ..program.ir import Atom, Const, Op, Program, Var, prune, splice
-from ..program.read import CALLS, callee, program_of
-from ..program.stage import stage
+from ..ir.program import Atom, Const, Op, Program, Var, prune, splice
+from ..ir.read import CALLS, callee, program_of
+from ..ir.stage import stage
 
 _FAN = 32  # a stretch of this many iterations is unrolled, and a longer one is cut into this many
 _CROWDED = 10_000  # once the tape has this many ops, a loop is opened only if it holds the fault

@@ -12,10 +12,10 @@ from jax.interpreters import batching, mlir
 from jax.sharding import get_abstract_mesh
 
 from .. import _compat
+from ..ad.cotangents import is_differentiable
 from ..config import Config
-from ..engine.cotangents import is_differentiable
 from ..errors import NonFiniteError
-from ..program.ir import Program
+from ..ir.program import Program
 from .blame import is_non_finite
 from .diagnosis import HEADLINE, Pass, Subject, diagnose
 

@@ -9,9 +9,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from ..ad.registry import BUILT_IN
 from ..api.primitive import built_in_primitive
 from ..api.rules import Signature, frule, rrule, staged_frule, staged_rrule
-from ..engine.registry import BUILT_IN
 from . import _checks
 
 Operation = Callable[..., Array]

@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from ..ad.registry import BUILT_IN
 from ..api.primitive import built_in_primitive
 from ..api.rules import overlay
-from ..engine.registry import BUILT_IN
-from ..kernels import attention as kernels
+from ..ops import attention as kernels
 from . import _checks
 
 __all__ = ["dot_product_attention", "dot_product_attention_scores", "make_causal_mask"]

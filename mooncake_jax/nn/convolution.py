@@ -12,9 +12,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from .. import _compat
-from ..kernels.conv.geometry import Axis, Geometry, Role, dilated
-from ..kernels.conv.primitive import Contraction, suits
-from ..kernels.conv.stock import Convolution
+from ..numerics.convolution import Convolution
+from ..numerics.geometry import Axis, Geometry, Role, dilated
+from ..ops.convolution import Contraction, suits
 from . import _checks
 from ._checks import Axes, Widths
 

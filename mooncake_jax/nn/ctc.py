@@ -13,10 +13,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from ..ad.registry import BUILT_IN
 from ..api.primitive import built_in_primitive
 from ..api.rules import frule
-from ..engine.registry import BUILT_IN
-from ..kernels.exponentials import decay
+from ..backends.xla_cpu.exponentials import decay
 from . import _checks
 
 __all__ = ["ctc_loss"]

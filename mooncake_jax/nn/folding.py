@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..kernels.conv.formulation import pad_axes, total, window_rows
-from ..kernels.conv.geometry import Axis, dilated
+from ..backends.xla_cpu.conv.formulation import pad_axes, total, window_rows
+from ..numerics.geometry import Axis, dilated
 from . import _checks
 from ._checks import Axes, Widths
 from ._define import transposes

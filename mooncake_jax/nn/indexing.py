@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from ..ad.registry import BUILT_IN
 from ..api.primitive import built_in_primitive
 from ..api.rules import frule
 from ..api.transforms import jvp
-from ..engine.registry import BUILT_IN
 from . import _checks
 
 __all__ = ["gather", "scatter"]

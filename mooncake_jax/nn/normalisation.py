@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..kernels.cpu_hints import on_cpu
+from ..ops.hints import on_cpu
 from . import _checks
 from ._checks import Axes
 

@@ -14,11 +14,11 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from ..ad.registry import BUILT_IN
 from ..api.primitive import built_in_primitive
 from ..api.rules import overlay
-from ..engine.registry import BUILT_IN
-from ..kernels import pooling
-from ..kernels.pooling import Window
+from ..numerics import windows as pooling
+from ..numerics.windows import Window
 from . import _checks
 from ._checks import Axes, Widths
 

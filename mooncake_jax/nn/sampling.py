@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from ..ad.registry import BUILT_IN
 from ..api.primitive import built_in_primitive
 from ..api.rules import rrule
-from ..engine.registry import BUILT_IN
 from . import _checks
 
 __all__ = ["grid_sample", "imrotate"]

@@ -11,12 +11,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from ..ad.registry import BUILT_IN
 from ..api.primitive import built_in_primitive
 from ..api.rules import frule
-from ..engine.registry import BUILT_IN
-from ..kernels.cpu_hints import on_cpu
-from ..kernels.exponentials import decay, shared_decay
-from ..kernels.fusion import fence
+from ..backends.xla_cpu.barriers import fusion_barrier
+from ..backends.xla_cpu.exponentials import decay, shared_decay
+from ..ops.hints import on_cpu
 from . import _checks
 from ._checks import Axes
 
@@ -65,7 +65,7 @@ def _softmax(x: Array, *, axes: tuple[int, ...]) -> Array:
 def softmax_slope(primals: Sequence[Array], tangents: Sequence[Array], *, axes: tuple[int, ...]) -> tuple[Array, Array]:
     y, (t,) = _softmax(*primals, axes=axes), tangents
     # The pullback's sum then takes in its own copy of the product, and nothing after it: see `kernels/sums.py`.
-    return y, y * t + on_cpu(lax.optimization_barrier, y * on_cpu(fence, -(y * t).sum(axes, keepdims=True)))
+    return y, y * t + on_cpu(lax.optimization_barrier, y * on_cpu(fusion_barrier, -(y * t).sum(axes, keepdims=True)))
 
 
 @built_in_primitive()

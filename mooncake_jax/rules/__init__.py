@@ -14,7 +14,6 @@ from . import ordering
 from . import fourier
 from . import products
 from . import ragged
-from . import norms
 from . import indexing
 from . import convolution
 from . import windows
@@ -23,6 +22,3 @@ from . import sparse
 from . import placement
 from . import collectives
 from . import control
-from . import mended
-from . import corrections
-from . import fast

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from .. import _compat
-from ..engine.cotangents import Cotangent, is_half, keep_live, masked, unmask
-from ..engine.registry import built_in
-from ..engine.site import Site
-from .define import cast, elementwise, linear, piecewise_constant, unbroadcast
+from ..ad.cotangents import Cotangent, is_half, keep_live, masked, unmask
+from ..ad.define import cast, elementwise, linear, piecewise_constant, unbroadcast
+from ..ad.registry import built_in
+from ..ad.site import Site
 from .slopes import unit_vector
 
 piecewise_constant("floor", "ceil", "round", "bitcast_convert_type")

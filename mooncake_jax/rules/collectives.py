@@ -6,10 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from ..engine.cotangents import keep_live, zero_cotangent
-from ..engine.registry import built_in
-from ..engine.site import Site
-from .define import linear, sharding_of
+from ..ad.cotangents import keep_live, zero_cotangent
+from ..ad.define import linear, sharding_of
+from ..ad.registry import built_in
+from ..ad.site import Site
 
 
 def _psum(site: Site, t: Any) -> list[Any]:

@@ -7,13 +7,13 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..engine.cotangents import Cotangent, keep_live, masked, unmask
-from ..engine.registry import built_in
-from ..engine.site import Site
-from ..kernels.conv.geometry import Role
-from ..kernels.conv.primitive import Contraction, contraction_p
-from ..kernels.conv.stock import Convolution
-from .define import bilinear, cast, sharding_of
+from ..ad.cotangents import Cotangent, keep_live, masked, unmask
+from ..ad.define import bilinear, cast, sharding_of
+from ..ad.registry import built_in
+from ..ad.site import Site
+from ..numerics.convolution import Convolution
+from ..numerics.geometry import Role
+from ..ops.convolution import Contraction, contraction_p
 
 OPERANDS: tuple[Role, ...] = ("input", "filter")
 # From the roles to find and all three arrays, those gradients.

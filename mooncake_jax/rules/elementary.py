@@ -11,12 +11,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from ..engine.registry import built_in
-from ..engine.site import Site
-from ..kernels.exponentials import QUICK, logistic, logistic_slope, tanh_slope, times_slope
-from ..kernels.polynomials import horner
-from ..program.ir import Op
-from .define import Partial, broadcast_like, elementwise, piecewise_constant
+from ..ad.define import Partial, broadcast_like, elementwise, piecewise_constant
+from ..ad.registry import built_in
+from ..ad.site import Site
+from ..backends.xla_cpu.exponentials import QUICK, logistic, logistic_slope, tanh_slope, times_slope
+from ..ir.program import Op
+from ..numerics.polynomials import horner
 from .slopes import rescaled, zero_with_no_slope
 
 LN2 = math.log(2)

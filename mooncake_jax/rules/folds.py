@@ -13,13 +13,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..engine.cotangents import Cotangent, vary_like
-from ..engine.registry import BUILT_IN, Rule, register
-from ..engine.site import Site
-from ..program.ir import Program
-from ..program.read import program_of
-from ..program.stage import stage
-from .define import linear, sharding_of
+from ..ad.cotangents import Cotangent, vary_like
+from ..ad.define import linear, sharding_of
+from ..ad.registry import BUILT_IN, Rule, register
+from ..ad.site import Site
+from ..ir.program import Program
+from ..ir.read import program_of
+from ..ir.stage import stage
 from .shapes import move
 
 Combine = Callable[..., Sequence[Any]]

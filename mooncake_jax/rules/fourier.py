@@ -6,9 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from ..engine.cotangents import Cotangent
-from ..engine.site import Site
-from .define import linear
+from ..ad.cotangents import Cotangent
+from ..ad.define import linear
+from ..ad.site import Site
 from .shapes import move
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from jax import lax
 
-from ..engine.cotangents import Cotangent
-from ..engine.registry import BUILT_IN, built_in, register
-from ..engine.site import Site
-from ..kernels.cpu_hints import CPU_HINT
-from .define import elementwise, linear, one_to_one, zero_rule
+from ..ad.cotangents import Cotangent
+from ..ad.define import elementwise, linear, one_to_one, zero_rule
+from ..ad.registry import BUILT_IN, built_in, register
+from ..ad.site import Site
+from ..ops.hints import CPU_HINT
 from .shapes import move
 
 register("stop_gradient", zero_rule("stop_gradient", identity_on_tangents=True), BUILT_IN)

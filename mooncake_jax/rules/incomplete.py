@@ -14,8 +14,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from ..kernels.polynomials import horner
-from .define import elementwise
+from ..ad.define import elementwise
+from ..numerics.polynomials import horner
 from .slopes import by_forward_passes, in_full_precision, slope_of, zero_with_slope
 from .special import BERNOULLI
 

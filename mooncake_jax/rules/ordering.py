@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..engine.cotangents import vary_like
-from ..engine.registry import built_in
-from ..engine.site import Site
-from .define import one_to_one, sharding_of
+from ..ad.cotangents import vary_like
+from ..ad.define import one_to_one, sharding_of
+from ..ad.registry import built_in
+from ..ad.site import Site
 
 
 def _follow(tangent: Any, sources: Any, axis: int) -> Any:

@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 
-from ..engine.cotangents import Cotangent, masked, unmask
-from ..engine.registry import built_in
-from ..engine.site import Site
-from .define import elementwise, linear, one_to_one
+from ..ad.cotangents import Cotangent, masked, unmask
+from ..ad.define import elementwise, linear, one_to_one
+from ..ad.registry import built_in
+from ..ad.site import Site
 from .shapes import move
 
 

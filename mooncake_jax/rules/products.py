@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..engine.cotangents import Cotangent, keep_live, masked, unmask
-from ..engine.site import Site
-from .define import bilinear, cast, sharding_of
+from ..ad.cotangents import Cotangent, keep_live, masked, unmask
+from ..ad.define import bilinear, cast, sharding_of
+from ..ad.site import Site
 
 
 @dataclasses.dataclass(frozen=True)

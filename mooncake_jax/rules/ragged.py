@@ -11,9 +11,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from ..engine.site import Site
+from ..ad.define import bilinear, cast, sharding_of
+from ..ad.site import Site
 from ..errors import MissingRuleError
-from .define import bilinear, cast, sharding_of
 
 Labels = Sequence[int]
 _GROUP = -1

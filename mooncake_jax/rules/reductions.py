@@ -6,10 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from ..engine.cotangents import Cotangent, Masked, keep_live, unmask
-from ..engine.registry import built_in
-from ..engine.site import Site
-from .define import both, linear, sharding_of
+from ..ad.cotangents import Cotangent, Masked, keep_live, unmask
+from ..ad.define import both, linear, sharding_of
+from ..ad.registry import built_in
+from ..ad.site import Site
 from .shapes import move
 
 

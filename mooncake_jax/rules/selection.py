@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..engine.cotangents import Cotangent, Masked, keep_live, unmask, zero_tangent
-from ..engine.registry import built_in, pattern
-from ..engine.site import Site
-from ..program.ir import Op
-from ..program.patterns import Graph, Rewrite, fused, jax_function
-from .define import both, broadcast_like, elementwise
+from ..ad.cotangents import Cotangent, Masked, keep_live, unmask, zero_tangent
+from ..ad.define import both, broadcast_like, elementwise
+from ..ad.registry import built_in, pattern
+from ..ad.site import Site
+from ..ir.program import Op
+from ..ir.rewriter import Graph, Rewrite, fused, jax_function
 
 
 def _share(t: Any, wins: Any, ties: Any, loses: Any) -> Masked:

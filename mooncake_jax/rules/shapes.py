@@ -10,9 +10,9 @@ import numpy as np
 from jax import lax
 
 from .._compat import Aval
-from ..engine.cotangents import Cotangent, dense_form, mask_like, masked, unmask, zeros
-from ..engine.site import Site
-from .define import linear, sharding_of
+from ..ad.cotangents import Cotangent, dense_form, mask_like, masked, unmask, zeros
+from ..ad.define import linear, sharding_of
+from ..ad.site import Site
 
 Shape = Sequence[int]
 

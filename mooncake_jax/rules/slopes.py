@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from .. import _compat
+from ..ad.context import Context
+from ..ad.define import cast, total
+from ..ad.forward import derive_pushforward
 from ..config import Config
-from ..engine.context import Context
-from ..engine.forward import derive_pushforward
-from ..program.stage import stage
-from .define import cast, total
+from ..ir.stage import stage
 
 Function = Callable[..., Any]
 

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._compat.sparse import sparse_implementation
-from ..engine.cotangents import is_differentiable
-from ..engine.registry import BUILT_IN, Rule, built_in, register
-from ..engine.site import Site
-from ..program.ir import Program
-from ..program.stage import stage
-from .define import cast
+from ..ad.cotangents import is_differentiable
+from ..ad.define import cast
+from ..ad.registry import BUILT_IN, Rule, built_in, register
+from ..ad.site import Site
+from ..ir.program import Program
+from ..ir.stage import stage
 
 _PRIMITIVES = (
     "todense",

@@ -7,10 +7,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from ..ad.define import elementwise
+from ..backends.xla_cpu.exponentials import ERF_PEAK, erfc, erfc_slope
 from ..errors import MissingRuleError
-from ..kernels.exponentials import ERF_PEAK, erfc, erfc_slope
-from ..kernels.polynomials import horner
-from .define import elementwise
+from ..numerics.polynomials import horner
 from .slopes import by_forward_passes, in_full_precision, slope_of
 
 elementwise("erf", lambda t, y, x: t * -erfc_slope(x))
@@ -38,10 +38,10 @@ def normal_tail_series(x: Any, is_far: Any, sign: int) -> Any:
 def _trigamma(x: Any) -> Any:
     """XLA's polygamma loses its digits below zero, and underflows early."""
     is_reflected, is_far = x < 0, x > 1e4
-    direct = lax.polygamma(jnp.ones_like(x), jnp.where(is_reflected, 1 - x, jnp.where(is_far, 1, x)))
-    direct = jnp.where(is_far, horner(1 / jnp.where(is_far, x, 1), [None, 1, 1 / 2, 1 / 6]), direct)
+    library_call = lax.polygamma(jnp.ones_like(x), jnp.where(is_reflected, 1 - x, jnp.where(is_far, 1, x)))
+    library_call = jnp.where(is_far, horner(1 / jnp.where(is_far, x, 1), [None, 1, 1 / 2, 1 / 6]), library_call)
     fraction = jnp.where(is_reflected, x - lax.round(x), 0.5)
-    return jnp.where(is_reflected, lax.square(math.pi / lax.sin(math.pi * fraction)) - direct, direct)
+    return jnp.where(is_reflected, lax.square(math.pi / lax.sin(math.pi * fraction)) - library_call, library_call)
 
 
 @in_full_precision
@@ -49,9 +49,11 @@ def _polygamma(order: Any, x: Any) -> Any:
     """For an order of at least 1. XLA's is wrong below about -9, so there the sum is split at its poles."""
     is_negative = x < 0
     below, above = (jnp.where(is_negative, gap, 1) for gap in (x - lax.floor(x), lax.ceil(x) - x))
-    direct = lax.polygamma(order, jnp.where(is_negative, 1 - x, x))
+    library_call = lax.polygamma(order, jnp.where(is_negative, 1 - x, x))
     sign = 2 * lax.rem(order, jnp.full_like(order, 2)) - 1
-    return jnp.where(is_negative, lax.polygamma(order, below) + sign * (lax.polygamma(order, above) - direct), direct)
+    return jnp.where(
+        is_negative, lax.polygamma(order, below) + sign * (lax.polygamma(order, above) - library_call), library_call
+    )
 
 
 def _polygamma_by_order(t: Any, y: Any, order: Any, x: Any) -> Any:

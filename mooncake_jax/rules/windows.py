@@ -13,14 +13,14 @@ import numpy as np
 from jax import lax
 from jax.extend.core import primitives
 
-from ..engine.cotangents import Cotangent, masked, unmask, vary_like, zero_cotangent
-from ..engine.registry import built_in
-from ..engine.site import Site
-from ..kernels import pooling
-from ..kernels.pooling import Window
-from ..program.read import read
-from ..program.stage import stage
-from .define import linear
+from ..ad.cotangents import Cotangent, masked, unmask, vary_like, zero_cotangent
+from ..ad.define import linear
+from ..ad.registry import built_in
+from ..ad.site import Site
+from ..ir.read import read
+from ..ir.stage import stage
+from ..numerics import windows as pooling
+from ..numerics.windows import Window
 
 
 def window_of(site: Site, operand: int = 0) -> Window:

@@ -54,7 +54,7 @@ def shard_mapped(f):
 
 
 SETTINGS = {
-    "direct": lambda f: lambda x, w: f(x[0], w),
+    "library_call": lambda f: lambda x, w: f(x[0], w),
     "jit": lambda f: jax.jit(lambda x, w: f(x[1], w)),
     "vmap": lambda f: jax.vmap(f, (0, None)),
     "nested vmap": lambda f: jax.vmap(jax.vmap(f, (0, None)), (1, 0)),

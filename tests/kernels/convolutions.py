@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 from jax import lax
 
-from mooncake_jax.kernels.conv.geometry import ROLES, Axis, Geometry
-from mooncake_jax.kernels.conv.stock import Convolution
+from mooncake_jax.numerics.convolution import Convolution
+from mooncake_jax.numerics.geometry import ROLES, Axis, Geometry
 
 
 def random_geometry(rng, rank, *, dense=False):

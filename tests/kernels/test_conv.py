@@ -6,15 +6,15 @@ import jax
 import numpy as np
 import pytest
 
-from mooncake_jax.kernels.conv import taps
-from mooncake_jax.kernels.conv.chunks import CHUNK_BYTES, Chunks
-from mooncake_jax.kernels.conv.direct import Direct
-from mooncake_jax.kernels.conv.geometry import Axis, Geometry
-from mooncake_jax.kernels.conv.patches import Patches
-from mooncake_jax.kernels.conv.plan import Options, candidates, plan
-from mooncake_jax.kernels.conv.primitive import Contraction
-from mooncake_jax.kernels.conv.taps import Taps
-from mooncake_jax.kernels.conv.winograd import MOST_POINTS, Winograd, transforms
+from mooncake_jax.backends.xla_cpu.conv import library_call as taps
+from mooncake_jax.backends.xla_cpu.conv.chunks import CHUNK_BYTES, Chunks
+from mooncake_jax.backends.xla_cpu.conv.direct import Direct
+from mooncake_jax.backends.xla_cpu.conv.im2col import Im2col
+from mooncake_jax.backends.xla_cpu.conv.library_call import LibraryCall
+from mooncake_jax.backends.xla_cpu.conv.plan import Options, candidates, plan
+from mooncake_jax.backends.xla_cpu.conv.winograd import MOST_POINTS, Winograd, transforms
+from mooncake_jax.numerics.geometry import Axis, Geometry
+from mooncake_jax.ops.convolution import Contraction
 from tests.kernels.convolutions import assert_close, random_arrays, random_geometry, textbook
 
 PULLBACK = ("input", "filter")
@@ -57,7 +57,7 @@ def short_loops(monkeypatch):
     monkeypatch.setattr(taps, "MOST_POSITIONS", 4)
 
 
-@pytest.mark.parametrize("formulation", [Direct(), Patches(), Taps(), Winograd()], ids=lambda f: type(f).__name__)
+@pytest.mark.parametrize("formulation", [LibraryCall(), Im2col(), Direct(), Winograd()], ids=lambda f: type(f).__name__)
 @pytest.mark.parametrize("seed", range(6))
 def test_random_geometry(formulation, seed, x64, short_loops):
     rng = np.random.default_rng([seed, len(repr(formulation))])
@@ -65,7 +65,7 @@ def test_random_geometry(formulation, seed, x64, short_loops):
     check(steps, random_arrays(rng, steps[0].geometry, np.complex128 if seed == 2 else np.float64))
 
 
-@pytest.mark.parametrize("formulation", [Patches(), Taps(), Winograd(4)], ids=lambda f: type(f).__name__)
+@pytest.mark.parametrize("formulation", [Im2col(), Direct(), Winograd(4)], ids=lambda f: type(f).__name__)
 @pytest.mark.parametrize(("count", "bands"), [(2, 1), (4, 2), (3, 3)])
 def test_chunks_and_bands(formulation, count, bands, x64, short_loops):
     rng = np.random.default_rng([count, len(repr(formulation))])
@@ -76,7 +76,7 @@ def test_chunks_and_bands(formulation, count, bands, x64, short_loops):
     check(steps, random_arrays(rng, steps[0].geometry))
 
 
-@pytest.mark.parametrize("formulation", [Patches(), Taps()], ids=lambda f: type(f).__name__)
+@pytest.mark.parametrize("formulation", [Im2col(), Direct()], ids=lambda f: type(f).__name__)
 def test_windows_that_end_before_the_input_begins(formulation, x64):
     geometry = Geometry(1, (Axis(1, 2, stride=4, low=3),), groups=1, inputs=2, outputs=2)
     check(steps_by(formulation, geometry), random_arrays(np.random.default_rng(0), geometry))
@@ -84,7 +84,7 @@ def test_windows_that_end_before_the_input_begins(formulation, x64):
 
 def test_no_spatial_axes(x64):
     geometry = Geometry(3, (), groups=2, inputs=2, outputs=3)
-    check(steps_by(Patches(), geometry), random_arrays(np.random.default_rng(0), geometry))
+    check(steps_by(Im2col(), geometry), random_arrays(np.random.default_rng(0), geometry))
 
 
 @pytest.mark.parametrize("window", range(1, MOST_POINTS))
@@ -106,7 +106,7 @@ def test_winograd_keeps_four_digits_in_float32(geometry):
     check(steps_by(Winograd(6 if geometry.rank == 3 else 8), geometry, [("output",), PULLBACK]), arrays, 1e-4)
 
 
-@pytest.mark.parametrize("formulation", [Patches(), Taps(), Winograd()], ids=lambda f: type(f).__name__)
+@pytest.mark.parametrize("formulation", [Im2col(), Direct(), Winograd()], ids=lambda f: type(f).__name__)
 def test_ignored_inputs_and_other_groups_do_not_touch_the_results(formulation, x64, short_loops):
     """The first input is cropped, and the last is past the last window."""
     geometry = Geometry(1, (Axis(9, 3, stride=2, low=-1),), groups=2, inputs=1, outputs=2)
@@ -123,9 +123,9 @@ def test_ignored_inputs_and_other_groups_do_not_touch_the_results(formulation, x
 @pytest.mark.parametrize(
     ("geometry", "expected"),
     [
-        (square(16, 32, 1, 1, 3, groups=96), Taps),
-        (square(8, 28, 1, 1, 31, stride=2, groups=96), Taps),
-        (square(16, 32, 16, 96, 1), Patches),
+        (square(16, 32, 1, 1, 3, groups=96), Direct),
+        (square(8, 28, 1, 1, 31, stride=2, groups=96), Direct),
+        (square(16, 32, 16, 96, 1), Im2col),
         (square(16, 16, 128, 128, 3), Winograd),
     ],
 )
@@ -143,13 +143,13 @@ def test_lowering_where_rank_promotion_is_forbidden():
 
 def test_tiny_convolutions_compile_no_unrolled_loops():
     steps = (step for roles in RESULTS for step in plan(square(2, 6, 2, 3, 3), roles, FLOAT32))
-    assert {type(step.formulation) for step in steps} <= {Direct, Patches}
+    assert {type(step.formulation) for step in steps} <= {LibraryCall, Im2col}
 
 
 @pytest.mark.parametrize("batch", [1, 7, 64])
 def test_large_images_are_cut_into_chunks(batch):
     geometry = square(batch, 513, 64, 64, 3)
-    for formulation in (Patches(), Winograd()):
+    for formulation in (Im2col(), Winograd()):
         (step,) = (s for s in candidates(geometry, ("output",), FLOAT32) if s.formulation == formulation)
         assert formulation.scratch(step.chunks.piece(geometry), True, False) * 4 <= 2 * CHUNK_BYTES
     partitioned = dataclasses.replace(FLOAT32, partitioned=True)

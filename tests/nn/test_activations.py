@@ -6,7 +6,7 @@ import pytest
 
 import mooncake_jax as mj
 from mooncake_jax import nn
-from mooncake_jax.rules.fast import feed_forward
+from mooncake_jax.passes.fuse import feed_forward
 
 from ..helpers import assert_same, equations
 from .oracle import agrees_with_torch, import_torch, normal, passes_every_check, saved_bytes

@@ -5,7 +5,7 @@ import pytest
 
 import mooncake_jax as mj
 from mooncake_jax import nn
-from mooncake_jax.kernels import sums
+from mooncake_jax.backends.xla_cpu import sums
 
 from ..helpers import assert_same
 from ..rules.fast.layers import assert_no_more_collectives, rules, saved_on_cpu

@@ -3,8 +3,8 @@ import functools
 import numpy as np
 from jax import lax
 
-from mooncake_jax.kernels.conv.geometry import Axis, Geometry
-from mooncake_jax.kernels.conv.primitive import Contraction
+from mooncake_jax.numerics.geometry import Axis, Geometry
+from mooncake_jax.ops.convolution import Contraction
 
 from . import Record, complex_normal, normal
 

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
-from mooncake_jax.kernels.cpu_hints import on_cpu
-from mooncake_jax.kernels.fusion import fence
+from mooncake_jax.backends.xla_cpu.barriers import fusion_barrier
+from mooncake_jax.ops.hints import on_cpu
 
 from . import Record, normal
 
@@ -22,7 +22,7 @@ def attention(q, k, v):
 
 
 RECORDS = [
-    Record("mooncake_cpu_hint", lambda x: on_cpu(fence, x), [(normal(3),)], lambda x: x),
+    Record("mooncake_cpu_hint", lambda x: on_cpu(fusion_barrier, x), [(normal(3),)], lambda x: x),
     Record("reduce_sum", lambda x: x.sum((0, 2)), [(normal(256, 8, 2),)], lambda x: x.sum((0, 2)), label="short rows"),
     Record("softmax", jax.nn.softmax, [(normal(128, 32),)], lambda x: scipy.special.softmax(x, -1)),
     Record("sum_of_exponentials", jax.nn.log_softmax, [(normal(128, 32),)], lambda x: scipy.special.log_softmax(x, -1)),

@@ -11,9 +11,9 @@ import pytest
 from jax import lax
 
 import mooncake_jax as mj
-from mooncake_jax.kernels.conv.geometry import ROLES, Axis, Geometry
-from mooncake_jax.kernels.conv.primitive import Contraction
-from mooncake_jax.kernels.conv.stock import Convolution
+from mooncake_jax.numerics.convolution import Convolution
+from mooncake_jax.numerics.geometry import ROLES, Axis, Geometry
+from mooncake_jax.ops.convolution import Contraction
 from tests.helpers import assert_same
 from tests.kernels.convolutions import assert_close, random_arrays, random_convolution, random_geometry, textbook
 

@@ -135,10 +135,10 @@ def test_spsolve_with_padding():
     columns, starts = np.int32([0, 2, 1, 2, 0, 1, 1]), np.int32([0, 2, 4, 6])
     rows = np.repeat(np.arange(3), 2)
     loss = lambda solve: lambda v, b: jnp.sin(solve(v, b)).sum()
-    direct = lambda v, b: jnp.linalg.solve(jnp.zeros((3, 3)).at[rows, columns[:6]].add(v[:6]), b)
+    library_call = lambda v, b: jnp.linalg.solve(jnp.zeros((3, 3)).at[rows, columns[:6]].add(v[:6]), b)
     args = np.array([1.0, 4, 2, 1, -1, 3, 7]), normal(3)
     found = jax.jit(mj.hessian(loss(lambda v, b: spsolve(v, columns, starts, b)), (0, 1), config=STRICT))(*args)
-    assert_same(found, jax.jit(jax.hessian(loss(direct), (0, 1)))(*args), 1e-9, 1e-12)
+    assert_same(found, jax.jit(jax.hessian(loss(library_call), (0, 1)))(*args), 1e-9, 1e-12)
 
 
 def test_importing_the_package_does_not_import_sparse():

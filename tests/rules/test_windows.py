@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import mooncake_jax as mj
-from mooncake_jax.kernels.pooling import Window
+from mooncake_jax.numerics.windows import Window
 from tests.helpers import assert_same
 from tests.rules.fast.layers import PLAIN, assert_no_more_collectives, cuda_module, rules
 

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 
 from ... import _compat
-from ...engine.activity import dependencies
-from ...engine.context import Context
-from ...engine.registry import built_in
-from ...engine.site import Site
-from ...program.ir import Op, Program
-from ...program.read import CALLS, callee, program_of
+from ...ad.activity import dependencies
+from ...ad.context import Context
+from ...ad.registry import built_in
+from ...ad.site import Site
+from ...ir.program import Op, Program
+from ...ir.read import CALLS, callee, program_of
 
 
 def _body(op: Op) -> Program:

@@ -7,15 +7,15 @@ from typing import Any
 import jax
 
 from ... import _compat
-from ...engine.activity import active_variables, dependencies
-from ...engine.context import Context
-from ...engine.cotangents import zeros
-from ...engine.derivatives import Adjoint
-from ...engine.registry import built_in
-from ...engine.site import Site
-from ...program.ir import Atom, Op, Program, rename, splice
-from ...program.read import program_of
-from ...program.stage import stage
+from ...ad.activity import active_variables, dependencies
+from ...ad.context import Context
+from ...ad.cotangents import zeros
+from ...ad.derivatives import Adjoint
+from ...ad.registry import built_in
+from ...ad.site import Site
+from ...ir.program import Atom, Op, Program, rename, splice
+from ...ir.read import program_of
+from ...ir.stage import stage
 from .policies import CHECKPOINT, Policy, holds_checkpoint, in_force, under_policy, verdict
 from .splitting import Split, Splitter
 

@@ -8,23 +8,23 @@ import jax
 
 from ... import _compat
 from ..._compat import Aval
-from ...engine.activity import dependencies
-from ...engine.context import Context
-from ...engine.cotangents import Cotangent, Pending, common_form, placeholder, to_form, zero_tangent
-from ...engine.derivatives import Adjoint
-from ...engine.recompute import recompute
-from ...engine.registry import built_in
-from ...engine.site import Site
-from ...program.ir import Op, Program, nbytes
-from ...program.nests import numbered
-from ...program.read import program_of
-from ..indexing.places import Part, is_small_part
+from ...ad.activity import dependencies
+from ...ad.context import Context
+from ...ad.cotangents import Cotangent, Pending, common_form, placeholder, to_form, zero_tangent
+from ...ad.derivatives import Adjoint
+from ...ad.places import Part, is_small_part
+from ...ad.recompute import recompute
+from ...ad.registry import built_in
+from ...ad.site import Site
+from ...ir.loops import PASSES, is_nested
+from ...ir.nests import numbered
+from ...ir.program import Op, Program, nbytes
+from ...ir.read import program_of
+from ...passes.joint.in_place import in_place
+from ...passes.joint.small_loops import in_cpu_form
+from ...passes.loops.passing import passing
+from ...passes.remat.min_cut import save_little
 from .divergence import divergent_axes, require_no_shared_cotangent
-from .loops.in_place import in_place
-from .loops.loop import PASSES, is_nested
-from .loops.older_xla import in_cpu_form
-from .loops.passing import passing
-from .loops.saving import save_little
 
 
 def _branches(op: Op) -> list[Program]:

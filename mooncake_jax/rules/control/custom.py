@@ -8,18 +8,18 @@ import jax
 import jax.numpy as jnp
 
 from ... import _compat
-from ...engine.cotangents import Cotangent, dense, dense_form, is_differentiable, zero_tangent
-from ...engine.derivatives import Pushforward
-from ...engine.registry import built_in
-from ...engine.site import Site
+from ...ad.cotangents import Cotangent, dense, dense_form, is_differentiable, zero_tangent
+from ...ad.define import cast, total
+from ...ad.derivatives import Pushforward
+from ...ad.registry import built_in
+from ...ad.site import Site
 from ...errors import RuleError
-from ...program.custom_calls import NEEDS_VALUES
-from ...program.deferred import deferred
-from ...program.ir import Program, prune
-from ...program.lazy import revive
-from ...program.logs import logged
-from ...program.read import program_of
-from ..define import cast, total
+from ...ir.custom_calls import NEEDS_VALUES
+from ...ir.deferred import deferred
+from ...ir.lazy import revive
+from ...ir.logs import logged
+from ...ir.program import Program, prune
+from ...ir.read import program_of
 
 
 def _name(site: Site) -> str:

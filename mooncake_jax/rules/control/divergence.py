@@ -6,11 +6,11 @@ Such an op is *divergent*. A value is *shared* if its type says that every devic
 from collections.abc import Sequence
 from typing import Any
 
-from ...engine.activity import active_variables
-from ...engine.cotangents import Cotangent
-from ...engine.site import Site
+from ...ad.activity import active_variables
+from ...ad.cotangents import Cotangent
+from ...ad.site import Site
 from ...errors import MissingRuleError
-from ...program.ir import Atom, Op, Program
+from ...ir.program import Atom, Op, Program
 
 Axes = frozenset[Any]
 

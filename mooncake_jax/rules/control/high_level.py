@@ -11,13 +11,13 @@ from typing import Any
 import jax
 
 from ... import _compat
-from ...engine import contract
-from ...engine.cotangents import Cotangent, is_differentiable
-from ...engine.registry import Rule, built_in
-from ...engine.site import Site
-from ...program.ir import Program
-from ...program.logs import logged
-from ...program.stage import stage
+from ...ad import contract
+from ...ad.cotangents import Cotangent, is_differentiable
+from ...ad.registry import Rule, built_in
+from ...ad.site import Site
+from ...ir.logs import logged
+from ...ir.program import Program
+from ...ir.stage import stage
 from .custom import add_tangents, as_dtype, closure_pushforward, require_constant_closure, traced_apart
 
 

@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 import jax
 from jax.ad_checkpoint import Offloadable, Recompute
 
-from ...engine.context import Context
-from ...kernels.conv.primitive import contraction_p
-from ...program.costs import inner_programs
-from ...program.ir import Op, Program
-from ...program.stage import stage
+from ...ad.context import Context
+from ...ir.program import Op, Program
+from ...ir.stage import stage
+from ...ir.traits import inner_programs
+from ...ops.convolution import contraction_p
 
 CHECKPOINT = "remat2"
 

@@ -16,15 +16,15 @@ import jax
 from jax import lax
 
 from ... import _compat
-from ...engine.registry import pattern
-from ...program.costs import inner_programs
-from ...program.ir import Atom, Const, Op, Program
-from ...program.patterns import Graph, Rewrite
-from ...program.read import CALLS, program_of
-from ...program.scans import scan
-from ...program.stage import stage
+from ...ad.registry import pattern
+from ...ir.loops import LOOPS, Loop
+from ...ir.program import Atom, Const, Op, Program
+from ...ir.read import CALLS, program_of
+from ...ir.rewriter import Graph, Rewrite
+from ...ir.scans import scan
+from ...ir.stage import stage
+from ...ir.traits import inner_programs
 from .divergence import Axes, divergent_axes
-from .loops.loop import LOOPS, Loop
 
 _CHECKPOINTS = ("checkpoint", "remat2")
 _HINTS = ("mooncake_in_order", "mooncake_batch_max", "mooncake_is_batched")

@@ -10,15 +10,15 @@ from jax import lax
 
 from ... import _compat
 from ..._compat import Aval
-from ...engine.activity import dependencies
-from ...engine.context import Context
-from ...engine.cotangents import Cotangent, Masked, dense, form_of, masked, settle, unmask, vary_like
-from ...engine.registry import built_in
-from ...engine.site import Site
-from ...engine.widening import with_float32_sums
-from ...program.ir import Op
-from ...program.read import program_of
-from ...program.stage import stage
+from ...ad.activity import dependencies
+from ...ad.context import Context
+from ...ad.cotangents import Cotangent, Masked, dense, form_of, masked, settle, unmask, vary_like
+from ...ad.registry import built_in
+from ...ad.site import Site
+from ...ad.widening import with_float32_sums
+from ...ir.program import Op
+from ...ir.read import program_of
+from ...ir.stage import stage
 from .divergence import require_true_types
 from .retyping import with_true_types
 

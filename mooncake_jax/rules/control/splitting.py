@@ -16,16 +16,16 @@ from jax.ad_checkpoint import Offloadable
 
 from ... import _compat
 from ..._compat import Aval
-from ...engine.activity import active_variables, bits
-from ...engine.context import Context
-from ...engine.cotangents import is_differentiable, placeholder
-from ...program.ir import Atom, Op, Program, Var, free_variables, rename, splice
-from ...program.nests import numbered
-from ...program.read import CALLS, callee, program_of
-from ...program.scans import scan
-from ...program.stage import stage
+from ...ad.activity import active_variables, bits
+from ...ad.context import Context
+from ...ad.cotangents import is_differentiable, placeholder
+from ...ir.loops import Loop
+from ...ir.nests import numbered
+from ...ir.program import Atom, Op, Program, Var, free_variables, rename, splice
+from ...ir.read import CALLS, callee, program_of
+from ...ir.scans import scan
+from ...ir.stage import stage
 from .divergence import divergent_axes
-from .loops.loop import Loop
 from .policies import CHECKPOINT, Policy, Verdict, holds_checkpoint, memory_space, verdict
 from .shard_map import inside, stacked_spec
 

@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 
 from ... import _compat
-from ...engine import contract
-from ...engine.activity import dependencies
-from ...engine.context import Context
-from ...engine.cotangents import Cotangent, dense, dense_form, zero_tangent
-from ...engine.registry import built_in
-from ...engine.site import Site
-from ...program.ir import Op, Program
-from ...program.read import program_of
-from ...program.refs import final_contents
-from ...program.stage import stage
+from ...ad import contract
+from ...ad.activity import dependencies
+from ...ad.context import Context
+from ...ad.cotangents import Cotangent, dense, dense_form, zero_tangent
+from ...ad.registry import built_in
+from ...ad.site import Site
+from ...ir.program import Op, Program
+from ...ir.read import program_of
+from ...ir.refs import final_contents
+from ...ir.stage import stage
 from .custom import add_tangents, as_dtype, call_backward
 
 # These say something about the function that need not hold for its derivative, which is therefore its body's.

@@ -1,4 +1,4 @@
 """Rules for slices, gathers and scatters."""
 
 # ruff: noqa: F401
-from . import narrowing, reads, writes
+from . import reads, writes

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from .places import Indexed, Shape
+from ...ad.places import Indexed, Shape
 
 # Up to this many windows, comparing every pair is quicker than sorting.
 _PAIRWISE = 128

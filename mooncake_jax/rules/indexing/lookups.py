@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from jax import lax
 
-from ...program.ir import Atom, Op
-from ...program.patterns import Graph
-from .places import Mode
+from ...ad.places import Mode
+from ...ir.program import Atom, Op
+from ...ir.rewriter import Graph
 
 # Looking up one number and adding its cotangent back take as long as the products with this many.
 _LOOKUP_COST = 48

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...engine.cotangents import Cotangent
-from ...engine.registry import BUILT_IN, Rule, register
-from ...engine.site import Site
-from ..define import linear
-from .places import Indexed, Slice, Window, pending
+from ...ad.cotangents import Cotangent
+from ...ad.define import linear
+from ...ad.places import Indexed, Slice, Window, pending
+from ...ad.registry import BUILT_IN, Rule, register
+from ...ad.site import Site
 
 
 def _slice(site: Site, cotangent: Cotangent) -> list[Cotangent]:

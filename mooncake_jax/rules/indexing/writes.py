@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ...engine.cotangents import Cotangent, Masked, keep_live, masked, unmask, zero_tangent
-from ...engine.registry import BUILT_IN, Rule, register
-from ...engine.site import Site
-from ...program.ir import Program
-from ...program.read import read
-from ...program.stage import stage
-from ..define import both, linear
+from ...ad.cotangents import Cotangent, Masked, keep_live, masked, unmask, zero_tangent
+from ...ad.define import both, linear
+from ...ad.places import Indexed, Shape, Window, cotangent_at, overwritten
+from ...ad.registry import BUILT_IN, Rule, register
+from ...ad.site import Site
+from ...ir.program import Program
+from ...ir.read import read
+from ...ir.stage import stage
 from . import collisions
-from .places import Indexed, Shape, Window, cotangent_at, overwritten
 
 
 def _discarded(like: Any) -> Masked:

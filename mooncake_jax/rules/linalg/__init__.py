@@ -1,4 +1,4 @@
-"""Rules for solves, factorisations and functions of matrices."""
+"""Rules for solves and factorisations."""
 
 # ruff: noqa: F401
-from . import determinants, implicit, matrix_functions, qr, similarity, solves, spectral, triangular
+from . import implicit, qr, similarity, solves, spectral, triangular

@@ -5,9 +5,9 @@ Each axis has a label, or ``None``. An axis of size 1 has none, nor has one that
 
 from collections.abc import Hashable, Sequence
 
-from ...program.ir import Atom, Op, Program
-from ...program.patterns import jax_function
-from ...program.read import CALLS, callee, program_of
+from ...ir.program import Atom, Op, Program
+from ...ir.read import CALLS, callee, program_of
+from ...ir.rewriter import jax_function
 
 Labels = tuple[Hashable, ...]
 

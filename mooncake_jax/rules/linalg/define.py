@@ -12,12 +12,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ...engine.conversions import transpose
-from ...engine.cotangents import Cotangent, dense_form, keep_live, masked, settle, unmask, zero_tangent
-from ...engine.registry import BUILT_IN, Rule, register
-from ...engine.site import Site
-from ...program.stage import stage
-from ..define import both
+from ...ad.conversions import transpose
+from ...ad.cotangents import Cotangent, dense_form, keep_live, masked, settle, unmask, zero_tangent
+from ...ad.define import both
+from ...ad.registry import BUILT_IN, Rule, register
+from ...ad.site import Site
+from ...ir.stage import stage
 
 
 @dataclasses.dataclass(frozen=True)

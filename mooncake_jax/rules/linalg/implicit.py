@@ -13,17 +13,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from ... import _compat
-from ...engine import contract
-from ...engine.activity import bits
-from ...engine.context import Context
-from ...engine.cotangents import Cotangent, dense, form_of, keep_live, masked, unmask, zero_tangent
-from ...engine.registry import built_in, pattern
-from ...engine.site import Site
+from ...ad import contract
+from ...ad.activity import bits
+from ...ad.context import Context
+from ...ad.cotangents import Cotangent, dense, form_of, keep_live, masked, unmask, zero_tangent
+from ...ad.registry import built_in, pattern
+from ...ad.site import Site
 from ...errors import RuleError
-from ...kernels.matrices import hermitian_from
-from ...program.ir import Atom, Op, Program
-from ...program.patterns import Graph, Rewrite
-from ...program.read import program_of
+from ...ir.program import Atom, Op, Program
+from ...ir.read import program_of
+from ...ir.rewriter import Graph, Rewrite
+from ...numerics.matrices import hermitian_from
 from .axes import Labels, forwards
 from .iterative import derivative_solvers
 from .solver_settings import Settings, settings_of

@@ -12,12 +12,12 @@ from typing import Any
 import jax.numpy as jnp
 
 from ... import _compat
-from ...engine.conversions import transpose
-from ...engine.cotangents import dense, dense_form, vary_like
-from ...engine.derivatives import asked_platform
-from ...engine.site import Site
+from ...ad.conversions import transpose
+from ...ad.cotangents import dense, dense_form, vary_like
+from ...ad.derivatives import asked_platform
+from ...ad.site import Site
 from ...errors import MissingRuleError, RuleError
-from ...program.read import program_of
+from ...ir.read import program_of
 from .krylov import Operator, Systems, Vector, norm
 from .solver_settings import Settings
 

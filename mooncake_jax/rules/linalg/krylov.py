@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ...engine.cotangents import vary_like
-from ...kernels.matrices import as_column, as_row, identity, product, solve_left
+from ...ad.cotangents import vary_like
+from ...numerics.matrices import as_column, as_row, identity, product, solve_left
 
 Vector = list[Any]
 Operator = Callable[[Vector], Vector]

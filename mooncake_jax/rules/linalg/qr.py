@@ -6,8 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from ...engine.cotangents import keep_live
-from ...kernels.matrices import (
+from ...ad.cotangents import keep_live
+from ...numerics.matrices import (
     as_column,
     as_row,
     below_diagonal,

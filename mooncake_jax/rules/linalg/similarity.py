@@ -12,10 +12,13 @@ import jax.scipy.linalg
 from jax import lax
 
 from ... import _compat
-from ...engine.registry import pattern
-from ...engine.site import Site
-from ...kernels.linalg import column_of, fill_columns, shifted, solve_anticommutator
-from ...kernels.matrices import (
+from ...ad.registry import pattern
+from ...ad.site import Site
+from ...ir.program import Op
+from ...ir.rewriter import Graph, Rewrite, fused
+from ...ir.structure import behind
+from ...numerics.linalg import column_of, fill_columns, shifted, solve_anticommutator
+from ...numerics.matrices import (
     as_column,
     as_row,
     below_diagonal,
@@ -29,9 +32,6 @@ from ...kernels.matrices import (
     real_part,
     solve_left,
 )
-from ...program.ir import Op
-from ...program.patterns import Graph, Rewrite, fused
-from ..structure import behind
 from .axes import body_of
 from .define import Point, tangent_map
 from .qr import reflector_tangents

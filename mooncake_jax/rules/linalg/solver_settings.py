@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ... import _compat
-from ...program.ir import Atom, Op, Program, Var, dependents, free_variables, prune, splice
-from ...program.patterns import Graph
-from ...program.read import program_of
+from ...ir.program import Atom, Op, Program, Var, dependents, free_variables, prune, splice
+from ...ir.read import program_of
+from ...ir.rewriter import Graph
 
 _METHODS = {
     "scipy/sparse/linalg.py:_cg_solve": "cg",

@@ -6,11 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from ...engine.cotangents import Cotangent, Masked, keep_live, masked, unmask
-from ...engine.registry import built_in
-from ...engine.site import Site
-from ...kernels.matrices import as_column, below_diagonal, product
-from ..define import both, total
+from ...ad.cotangents import Cotangent, Masked, keep_live, masked, unmask
+from ...ad.define import both, total
+from ...ad.registry import built_in
+from ...ad.site import Site
+from ...numerics.matrices import as_column, below_diagonal, product
 
 
 def _used_systems(cotangent: Cotangent, axis: int) -> Any:

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ...engine.cotangents import keep_live
-from ...engine.site import Site
-from ...kernels.matrices import (
+from ...ad.cotangents import keep_live
+from ...ad.site import Site
+from ...numerics.matrices import (
     as_column,
     as_row,
     dagger,

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from ...kernels.matrices import (
+from ...numerics.matrices import (
     as_column,
     as_row,
     halve_diagonal,

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import mooncake_jax as mj
+from mooncake_jax.ad import reverse
 from mooncake_jax.api.traced import for_platform
-from mooncake_jax.engine import reverse
 from tests.nn.oracle import saved_bytes
 
 PLAIN = mj.Config(fast_rules=False)

@@ -5,8 +5,8 @@ import pytest
 from jax import lax
 
 import mooncake_jax as mj
-from mooncake_jax.kernels import attention as kernels
-from mooncake_jax.kernels import tiles
+from mooncake_jax.backends.xla_cpu import tiles
+from mooncake_jax.ops import attention as kernels
 from tests.helpers import assert_same
 from tests.rules.fast.layers import assert_no_more_collectives, choices, cuda_module, fast_and_plain, gradient, weighted
 

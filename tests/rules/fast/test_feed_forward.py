@@ -5,7 +5,8 @@ import pytest
 
 import mooncake_jax as mj
 from mooncake_jax.api.traced import for_platform
-from mooncake_jax.rules.fast import feed_forward, saving
+from mooncake_jax.passes.fuse import feed_forward
+from mooncake_jax.passes.remat import activations as saving
 from tests.helpers import assert_same, equations
 from tests.records import normal
 

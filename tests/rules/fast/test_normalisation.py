@@ -5,7 +5,7 @@ import pytest
 from jax import lax
 
 import mooncake_jax as mj
-from mooncake_jax.kernels import sums
+from mooncake_jax.backends.xla_cpu import sums
 from tests.helpers import assert_same
 from tests.rules.fast.layers import (
     PLAIN,

@@ -88,8 +88,8 @@ def test_second_order_by_a_parameter_of_the_operator(solver, a):
 
     options = {"M": near_inverse(a), "tol": 1e-12, "atol": 1e-12}
     iterative = functools.partial(loss, lambda p, b: solver(lambda x: a @ x + p * x, b, C, **options)[0])
-    direct = functools.partial(loss, lambda p, b: jnp.linalg.solve(a + p * np.eye(N), b))
-    expected = jax.jit(jax.hessian(direct))(0.3)
+    library_call = functools.partial(loss, lambda p, b: jnp.linalg.solve(a + p * np.eye(N), b))
+    expected = jax.jit(jax.hessian(library_call))(0.3)
     second = mj.hessian(iterative) if solver is cg else mj.grad(mj.grad(iterative))
     assert_close(jax.jit(second)(0.3), expected)
 

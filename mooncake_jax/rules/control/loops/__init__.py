@@ -4,10 +4,3 @@
 passes forwards and backwards. ``forward`` is forward mode, and ``checkpoints`` reverses a loop in bounded memory.
 The *tape* holds what each step saves for its pullback. Most of the other modules keep one cost down, and say which.
 """
-
-# ruff: noqa: F401, I001
-from . import scan
-from . import while_loop
-from . import flattening
-from . import hoisting
-from . import counted

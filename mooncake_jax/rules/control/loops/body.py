@@ -7,15 +7,15 @@ from typing import Any
 import jax
 from jax import lax
 
-from ....engine.cotangents import is_differentiable, is_half
-from ....engine.site import Site
-from ....program.costs import is_elementwise
-from ....program.ir import Atom, Op, Program, Var, free_variables, nbytes, prune, rename, splice
-from ....program.scans import scan
-from ....program.stage import stage
+from ....ad.cotangents import is_differentiable, is_half
+from ....ad.site import Site
+from ....ir.program import Atom, Op, Program, Var, free_variables, nbytes, prune, rename, splice
+from ....ir.scans import scan
+from ....ir.stage import stage
+from ....ir.traits import is_elementwise
+from ....passes.joint.in_place import is_large, sequenced
+from ....passes.loops.weights import with_weights_laid_out
 from .hints import in_order
-from .in_place import is_large, sequenced
-from .weights import with_weights_laid_out
 
 # A fresh array of this many bytes shows in the time, through the page faults that it takes.
 _WORTH_REUSING = 2**17

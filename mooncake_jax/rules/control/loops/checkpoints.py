@@ -20,12 +20,12 @@ from jax import lax
 
 from .... import _compat
 from ...._compat import Aval
+from ....ad.cotangents import placeholder
+from ....ad.site import Site
 from ....config import DefaultLoopMemory
-from ....engine.cotangents import placeholder
-from ....engine.site import Site
 from ....errors import LoopMemoryError
+from ....passes.joint.small_loops import in_cpu_form
 from .hints import batch_max, unless_finished
-from .older_xla import in_cpu_form
 from .step import Step, step_number
 
 _KB, _MB = 2**10, 2**20

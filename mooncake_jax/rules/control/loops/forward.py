@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ....engine.cotangents import is_differentiable, zero_tangent
-from ....engine.site import Site
+from ....ad.cotangents import is_differentiable, zero_tangent
+from ....ad.site import Site
+from ....ir.loops import Loop
 from .body import Body
-from .loop import Loop
 
 
 class PushedLoop:

@@ -11,9 +11,9 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import ad, batching, mlir
 
 from .... import _compat
-from ....engine.registry import BUILT_IN, Rule, register
-from ....engine.site import Site
-from ...define import one_to_one
+from ....ad.define import one_to_one
+from ....ad.registry import BUILT_IN, Rule, register
+from ....ad.site import Site
 
 in_order_p = _compat.Primitive("mooncake_in_order")
 in_order_p.multiple_results = True

@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ....ad.cotangents import Cotangent, Masked
+from ....ad.registry import built_in
+from ....ad.site import Site
 from ....config import DefaultLoopMemory
-from ....engine.cotangents import Cotangent, Masked
-from ....engine.registry import built_in
-from ....engine.site import Site
+from ....ir.effects import NotRepeatableError
+from ....ir.loops import PASSES, Loop, loop_dependencies
+from ....passes.joint.small_loops import in_cpu_form
+from ....passes.loops.restating import as_while, differentiate_instead
 from .body import Body
 from .checkpoints import budget_for, describe_bytes, out_of_memory
-from .effects import NotRepeatableError
 from .forward import PushedLoop
-from .loop import PASSES, Loop, loop_dependencies
-from .older_xla import in_cpu_form
-from .restating import as_while, differentiate_instead
 from .step import Step, step_number
 
 

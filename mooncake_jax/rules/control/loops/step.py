@@ -15,18 +15,18 @@ import jax.numpy as jnp
 
 from .... import _compat
 from ...._compat import Aval
-from ....engine import cotangents
-from ....engine.cotangents import Cotangent, Masked, common_form, dense_form, is_differentiable, to_form
-from ....engine.derivatives import Adjoint
-from ....engine.site import Site
-from ....program.costs import READS
-from ....program.ir import Atom, Op, Program, Var, device_bytes, free_variables, nbytes
+from ....ad import cotangents
+from ....ad.cotangents import Cotangent, Masked, common_form, dense_form, is_differentiable, to_form
+from ....ad.derivatives import Adjoint
+from ....ad.site import Site
+from ....ir.effects import without_effects
+from ....ir.loops import PASSES, Loop, is_nested, strides
+from ....ir.program import Atom, Op, Program, Var, device_bytes, free_variables, nbytes
+from ....ir.traits import READS
+from ....passes.loops.passing import passing, read_by_loops
+from ....passes.loops.weights import defer_gradients, product_gradients, with_unmasked_products
+from ....passes.remat.min_cut import save_little
 from .body import Body, invariant_ops
-from .effects import without_effects
-from .loop import PASSES, Loop, is_nested, strides
-from .passing import passing, read_by_loops
-from .saving import save_little
-from .weights import defer_gradients, product_gradients, with_unmasked_products
 
 
 def step_number(value: Any = 0) -> Any:

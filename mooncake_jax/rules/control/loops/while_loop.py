@@ -7,17 +7,17 @@ import jax
 from jax import lax
 
 from .... import _compat
-from ....engine import contract
-from ....engine.cotangents import Cotangent
-from ....engine.registry import built_in
-from ....engine.site import Site
+from ....ad import contract
+from ....ad.cotangents import Cotangent
+from ....ad.registry import built_in
+from ....ad.site import Site
 from ....errors import LoopMemoryError
+from ....ir.effects import NotRepeatableError
+from ....ir.loops import PASSES, Loop, is_nested, loop_dependencies
+from ....passes.joint.small_loops import in_cpu_form
 from ..divergence import divergent_axes, require_no_shared_cotangent
 from .checkpoints import Plan, Reversal, allocate, describe_bytes, out_of_memory, run_with_ring, store
-from .effects import NotRepeatableError
 from .forward import PushedLoop
-from .loop import PASSES, Loop, is_nested, loop_dependencies
-from .older_xla import in_cpu_form
 from .step import Step, step_number
 
 

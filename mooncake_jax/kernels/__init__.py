@@ -1,1 +1,0 @@
-"""Fast formulations: functions from arrays to arrays that know nothing of the engine."""

@@ -1,0 +1,1 @@
+"""Rewrites of the finished forward and reverse programs, which steer how XLA compiles them."""

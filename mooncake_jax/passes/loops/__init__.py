@@ -1,0 +1,1 @@
+"""Changing the structure of a loop before it is differentiated."""

@@ -1,0 +1,1 @@
+"""Save or recompute: which values the reverse pass computes again."""
