@@ -4,13 +4,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --dist worksteal
 
-.PHONY: demo test optimised fuzz integration lint bench clean
+.PHONY: demo test slow optimised fuzz integration lint bench clean
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/has-test
-	$(PYTEST) tests $(ARGS)
+	$(PYTEST) tests -m "not slow" $(ARGS)
+
+# Every record through the rule tester, random programs, the special functions and the examples in the docs.
+slow: $(VENV)/has-test
+	$(PYTEST) tests -m slow $(ARGS)
 
 # As users run: XLA's optimisations on, and one device.
 optimised: $(VENV)/has-test
@@ -27,6 +31,7 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -15,8 +15,9 @@ import numpy as np
 from jax import lax
 
 import mooncake_jax as mj
+from mooncake_jax.backends.xla_cpu.conv.plan import algorithms_for
 from mooncake_jax.numerics.convolution import Convolution
-from mooncake_jax.ops.convolution import Contraction
+from mooncake_jax.target import Target
 
 from .harness import race, report
 
@@ -121,8 +122,10 @@ def choices(case, x, w):
     """The formulations for the value, and for the pullback."""
     (equation,) = jax.make_jaxpr(case.convolve)(x, w).eqns
     geometry = Convolution.from_params(x.shape, w.shape, **equation.params).geometry
-    plans = (Contraction(geometry, roles).steps(x.dtype) for roles in (("output",), ("input", "filter")))
-    return ["+".join(dict.fromkeys(step.name for step in steps)) for steps in plans]
+    plans = (
+        algorithms_for(Target("cpu"), geometry, roles, None, x.dtype) for roles in (("output",), ("input", "filter"))
+    )
+    return ["+".join(dict.fromkeys(each.name for each in plan)) for plan in plans]
 
 
 def measure(case):

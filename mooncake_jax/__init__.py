@@ -3,17 +3,10 @@
 from . import _compat  # refuses an old JAX before anything else trips over it
 
 # isort: split
-# ruff: noqa: F401, I001
-from .ad import bridge as _bridge  # registers the rules of last resort
-from . import rules as _rules  # registers the built-in rules, ahead of any other
-from .rules.control.loops import scan as _scan, while_loop as _while
-from .passes.loops import flattening as _flattening, hoisting as _hoisting, counted as _counted
-from . import corrections as _corrections
-from .passes import fuse as _fuse
+from . import pipeline as _pipeline  # noqa: F401  (registers the built-in rules, ahead of any other)
 
 # isort: split
 from . import nn, testing
-from .ad.registry import RuleSet
 from .api.caches import (
     prepare_derivative_cache,
     prepare_gradient_cache,
@@ -22,13 +15,13 @@ from .api.caches import (
     prepare_jacobian_cache,
     prepare_pullback_cache,
 )
-from .api.differentiable import differentiable
+from .api.differentiable import differentiable, jit
 from .api.explain import explain
 from .api.jacobians import hessian, jacfwd, jacrev
 from .api.primitive import primitive
 from .api.rules import Signature, from_jax, frule, overlay, rrule, staged_frule, staged_rrule, zero_derivative
 from .api.transforms import grad, jvp, linearize, value_and_grad, vjp
-from .config import Config
+from .config import Config, RuleSet
 from .errors import CacheMismatchError, LoopMemoryError, MissingRuleError, MooncakeError, NonFiniteError, RuleError
 
 _compat.lower_with_x64_if_needed("mooncake_")  # last, when all our primitives are defined
@@ -53,6 +46,7 @@ __all__ = [
     "hessian",
     "jacfwd",
     "jacrev",
+    "jit",
     "jvp",
     "linearize",
     "nn",

@@ -4,10 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
-from typing import TYPE_CHECKING
+from typing import Any
 
-if TYPE_CHECKING:
-    from .ad.registry import RuleSet
+
+class RuleSet:
+    """A collection of rules. Register into it with ``rules=``, and use it with ``Config(rules=...)``."""
+
+    def __init__(self) -> None:
+        self._rules: dict[Any, list[Any]] = {}
+
+    def __repr__(self) -> str:
+        return f"<RuleSet at {id(self):#x}>"
 
 
 class DefaultLoopMemory(int):
@@ -38,8 +45,6 @@ class Config:
     rules: RuleSet | None = None
 
     def __post_init__(self) -> None:
-        from .ad.registry import RuleSet  # the engine imports this module
-
         for name in ("debug", "reuse_buffers", "fast_rules", "strict"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"Config.{name} must be True or False, but got {getattr(self, name)!r}.")

@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 # Tests compile thousands of tiny programs, so LLVM's optimiser is most of their cost. Two devices allow sharding.
@@ -7,6 +8,8 @@ os.environ["XLA_FLAGS"] = " ".join(
 
 import jax
 import pytest
+
+from mooncake_jax import tuning
 
 # On a GPU, float32 products would otherwise be rounded to fewer bits than the tolerances allow.
 if jax.default_backend() != "cpu":
@@ -24,3 +27,10 @@ def release_compiled_code():
     """Each compiled program holds memory maps, of which a process gets only so many."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def tuned():
+    """``tuned(NAME=value)`` overrides thresholds until the test ends."""
+    with contextlib.ExitStack() as stack:
+        yield lambda **values: stack.enter_context(tuning.overridden(**values))

@@ -11,6 +11,8 @@ from jax.scipy.spatial.transform import Rotation
 
 import mooncake_jax as mj
 
+pytestmark = pytest.mark.slow
+
 pytestmark = pytest.mark.usefixtures("x64")
 
 INF, NAN = np.inf, np.nan

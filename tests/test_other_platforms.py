@@ -12,7 +12,7 @@ from jax.experimental import io_callback
 
 import mooncake_jax as mj
 from benchmarks.networks import NETWORKS, JaxLayers
-from mooncake_jax.api.traced import for_platform
+from mooncake_jax.target import Target, compiling_for
 
 shaped = jax.ShapeDtypeStruct
 GIBIBYTE = shaped((64, 2048, 2048), "float32")
@@ -54,7 +54,7 @@ def test_a_benchmark_model_costs_no_more_than_under_jax(name):
     loss, params, batch = NETWORKS[name]()
     loss = functools.partial(loss, JaxLayers())
     assert_no_more_than_jax(loss, params, *batch)
-    with for_platform("cuda"):
+    with compiling_for(Target("cuda")):
         assert saved_bytes(mj, loss, params, *batch) <= saved_bytes(jax, loss, params, *batch)
 
 

@@ -9,6 +9,8 @@ from jax import lax
 import mooncake_jax as mj
 from tests.helpers import assert_same
 
+pytestmark = pytest.mark.slow
+
 SHAPE = (3, 4)
 
 

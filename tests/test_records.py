@@ -9,6 +9,8 @@ import mooncake_jax as mj
 from mooncake_jax.ad import registry
 from tests.records import all_records
 
+pytestmark = pytest.mark.slow
+
 RECORDS = all_records()
 SAMPLES = [pytest.param(r, args, id=f"{r.name}-{i}") for r in RECORDS for i, args in enumerate(r.samples)]
 BAD = [pytest.param(r, *bad, id=f"{r.name}-{i}") for r in RECORDS for i, bad in enumerate(r.bad)]
@@ -21,7 +23,8 @@ WITHOUT_RECORDS = {
         "unreduced_psum unreduced_reduce_scatter "
         "vary_unreduced_cast vary_unreduced_cast_p reduced_vary_cast reduced_vary_cast_p"
     ),
-    "kernels/test_exponentials.py": "mooncake_quick",
+    "backends/test_exponentials.py": "mooncake_elementary",
+    "test_pipeline.py": "mooncake_ready",
     "rules/test_sparse.py": (
         "coo_todense coo_fromdense coo_matvec coo_matmat csr_todense csr_fromdense csr_matvec csr_matmat spsolve"
     ),

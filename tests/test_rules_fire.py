@@ -7,7 +7,7 @@ import pytest
 
 import mooncake_jax as mj
 from mooncake_jax.ad import build, registry
-from mooncake_jax.api.traced import for_platform
+from mooncake_jax.target import Target, compiling_for
 from tests.test_records import RECORDS, both_modes, of_floats
 
 FAST_RULES = {}  # by name, the ops that each is for
@@ -33,7 +33,7 @@ def chosen_rules(record):
         patch.setattr(build, "_cached", recorded)
         for args in record.samples:
             function, xs = of_floats(record, args)
-            with for_platform("cpu"):
+            with compiling_for(Target("cpu")):
                 jax.eval_shape(functools.partial(both_modes, mj, function), xs)
     return names
 

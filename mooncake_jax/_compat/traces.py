@@ -10,6 +10,7 @@ from jax._src import (
     source_info_util,
 )
 from jax._src import mesh as mesh_lib
+from jax._src.interpreters import batching
 from jax._src.interpreters import partial_eval as pe
 
 from .types import Aval, Jaxpr, canonicalize_value
@@ -17,6 +18,8 @@ from .types import Aval, Jaxpr, canonicalize_value
 JaxprTrace: Any = pe.DynamicJaxprTrace
 JaxprTracer: Any = pe.DynamicJaxprTracer
 EvalTrace = core.EvalTrace
+# The traces that only run, record or map an op.
+PLAIN_TRACES = (EvalTrace, JaxprTrace, batching.BatchTrace)
 eval_context = core.eval_context
 set_current_trace = core.set_current_trace
 to_concrete_value = core.to_concrete_value

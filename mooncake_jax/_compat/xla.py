@@ -1,19 +1,25 @@
 """How the XLA of each JAX version behaves, and how its compiled code is called."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax._src.interpreters import mlir
 
-# How much longer XLA's CPU convolution takes than its matrix product with as many multiplications.
-CPU_CONVOLUTION_SLOWDOWN = 1.5 if jax.__version_info__ < (0, 11) else 1.0
-# Whether a large sum on a CPU takes in an op whose result has several readers.
-CPU_SUMS_TAKE_IN_SHARED_OPS = jax.__version_info__ >= (0, 11)
-# Before jax 0.12, XLA's CPU back end removes optimisation barriers before it fuses and places copies.
-BARRIERS_REACH_CPU_FUSION = jax.__version_info__ >= (0, 12)
-# The XLA of jax 0.10 compiles a loop to one CPU kernel only if a step touches under 1 KiB. Later ones allow far more.
-CPU_LOOPS_NEED_HELP = jax.__version_info__ < (0, 11)
+
+@dataclasses.dataclass(frozen=True)
+class CpuAbilities:
+    """What XLA's CPU back end does by itself. The defaults are those of the installed version."""
+
+    # How much longer its convolution takes than its matrix product with as many multiplications.
+    convolution_slowdown: float = 1.5 if jax.__version_info__ < (0, 11) else 1.0
+    # Whether a large sum takes in an op whose result has several readers.
+    sums_take_in_shared_ops: bool = jax.__version_info__ >= (0, 11)
+    # Whether optimisation barriers are still there when it fuses and places copies.
+    keeps_barriers: bool = jax.__version_info__ >= (0, 12)
+    # Whether it makes one kernel of a loop whose step touches over 1 KiB, and lets a branch write in place.
+    compiles_small_loops: bool = jax.__version_info__ >= (0, 11)
 
 
 def direct_call(compiled: Any) -> Callable[..., Any]:

@@ -13,17 +13,15 @@ from typing import Any
 
 from ..ir.nests import Nest
 from ..ir.program import Atom, Op, Program, Var
-from ..ir.traits import PRODUCTS
-from .cotangents import is_half
+from ..ir.traits import BARRIERS, JOINS, PRODUCTS, READS, REARRANGEMENTS, SUMS
+from ..ir.types import is_half
 
-ADDITIONS = frozenset({"add", "add_any", "sub"})
-_SCALINGS_AND_MOVES = frozenset(
-    [
-        *("mul", "div", "neg", "select_n", "copy", "pvary", "reshape", "transpose", "squeeze", "rev", "pad"),
-        *("slice", "dynamic_slice", "dynamic_update_slice", "concatenate", "split", "stack", "unstack", "gather"),
-    ]
+_SCALINGS_AND_MOVES = (
+    (REARRANGEMENTS - {"iota"})
+    | READS
+    | JOINS
+    | {"mul", "div", "neg", "select_n", "copy", "pvary", "dynamic_update_slice"}
 )
-ONE_TO_ONE = ("optimization_barrier", "mooncake_in_order")
 # One op that sums no more terms than this loses about as little as rounding its result does.
 _FEW_TERMS = 4
 # A partial sum that a product reads, as a residual stream's is at every layer, is in memory, where float32 would cost
@@ -128,7 +126,7 @@ class Accumulators:
     def _include(self, op: Op) -> None:
         if (nest := Nest.of(op)) is not None:
             self._include_nest(op, nest)
-        elif op.name in ONE_TO_ONE:
+        elif op.name in BARRIERS:
             for operand, result in zip(op.inputs, op.outputs):
                 self._linear.update([result] if operand in self._linear else ())
                 self._join([operand, result])
@@ -143,8 +141,8 @@ class Accumulators:
             is_few = isinstance(terms, int) and terms <= _FEW_TERMS
             self._join([*buffers, *op.outputs], len(buffers) if is_few else math.inf)
             self.members.add(op)
-        elif op.name in ADDITIONS or _only_scales_or_moves(op):
-            self._join([*op.inputs, *op.outputs], op.name in ADDITIONS)
+        elif op.name in SUMS or _only_scales_or_moves(op):
+            self._join([*op.inputs, *op.outputs], op.name in SUMS)
             self.members.add(op)
 
     def _include_nest(self, op: Op, nest: Nest) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from .. import _compat
 from ..errors import MissingRuleError
 from ..ir.program import Atom, Op, Program
+from ..ir.types import is_differentiable
 from . import registry
 from .context import Context
-from .cotangents import is_differentiable
 
 
 def bits(flags: Iterable[bool]) -> int:

@@ -8,12 +8,16 @@ import jax
 
 from .. import _compat
 from ..errors import MissingRuleError
+from ..ir.caches import RecentCache
 from ..ir.fingerprint import Key
 from ..ir.program import Op
 from ..ir.read import CALLS
+from ..ir.stage import any_promotion
+from ..ir.types import is_differentiable
+from ..ops.kernel import definition
 from . import contract, conversions, registry
-from .context import Context, RecentCache
-from .cotangents import Cotangent, dense_form, is_differentiable
+from .context import Context
+from .cotangents import Cotangent, dense_form
 from .derivatives import Adjoint, Choice, Pushforward
 from .registry import Mode, Rule
 from .site import Site
@@ -23,7 +27,7 @@ from .site import Site
 _recent_ops = RecentCache(4096)
 _recent_calls = RecentCache(48)
 
-_BODY = Rule("body", masks=True)
+BY_BODY = Rule("body", masks=True)  # for a fused op or a kernel op whose rules all decline
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,28 +49,27 @@ def _cached(mode: Mode, site: Site) -> Built:
     key = _signature_key(mode, site)
     if key is None:
         return _build(mode, site)
-    # What was built without asking for the platform serves every platform, so its key names none.
-    keys = (key, (key, site.context.platform))
+    # What was built for a CPU without asking for the platform serves every platform, so its key names none.
+    target = site.context.target
+    keys = (key, (key, target.platform))
     built = site.context.built.get(keys[0]) or site.context.built.get(keys[1])
     if built is not None:
         return built
     recent = _recent_calls if site.op.has_jaxprs else _recent_ops
     built = recent.get(keys[0]) or recent.get(keys[1])
-    if built is None:
-        built = _build(mode, site)
-        if _outlives_this_trace(built, site.op):
-            recent.put(keys[built.choice.asked_platform], built)
-    site.context.built[keys[built.choice.asked_platform]] = built
+    is_new, built = built is None, built or _build(mode, site)
+    key = keys[built.choice.asked_platform or not target.is_cpu]
+    if is_new and _outlives_this_trace(built, site.op):
+        recent.put(key, built)
+    site.context.built[key] = built
     return built
 
 
 def _signature_key(mode: Mode, site: Site) -> Hashable | None:
-    op = site.op
     leaves, tree = jax.tree.flatten(site.cotangents)
-    operation = (op.eqn.primitive, op.name, op.body, tuple(op.params.items()), op.eqn.ctx, tuple(site.avals))
     request = (mode, site.active, site.wanted, tree, tuple(leaves))
     try:
-        return Key(operation, request, site.context.key, _compat.trace_context())
+        return Key(site.op.signature, request, site.context.key, _compat.trace_context())
     except TypeError:  # another library's primitive may have unhashable parameters
         return None
 
@@ -84,13 +87,11 @@ def _outlives_this_trace(built: Built, op: Op) -> bool:
 
 
 def _build(mode: Mode, site: Site) -> Built:
-    # Rules mix ranks and dtypes on purpose, whatever the user has chosen to forbid in their own code.
-    promotions = jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow")
-    with _compat.at_source(site.op.source), site.op.eqn.ctx.manager, promotions[0], promotions[1]:
+    with _compat.at_source(site.op.source), site.op.eqn.ctx.manager, any_promotion():
         built = _first_accepting(mode, site)
         if site.context.eager and built.rule.fast:  # its many small steps only pay once XLA has fused them
             compiled = built.derivative.as_rule(site.op.multiple_results, compiled=True)
-            return dataclasses.replace(built, derivative=_trace(mode, compiled, _BODY, site))
+            return dataclasses.replace(built, derivative=_trace(mode, compiled, BY_BODY, site))
         return built
 
 
@@ -111,16 +112,16 @@ def _first_accepting(mode: Mode, site: Site) -> Built:
                 contract.require_linear(derivative, site)
             site.context = outer
             site.ran_user_code |= rule.defined_at is not None
-            return Built(derivative, site.choice(rule.name), rule)
-    if op.body is None:
+            return Built(derivative, site.choice(rule), rule)
+    if (body := definition(op)) is None:
         raise _missing_rule(site)
-    site.context = outer.replace(enclosing=(*outer.enclosing, (op, _BODY)))
+    site.context = outer.replace(enclosing=(*outer.enclosing, (op, BY_BODY)))
     if mode == "reverse":
-        derivative = site.adjoint(op.body, site.active, site.cotangents or ())
+        derivative = site.adjoint(body, site.active, site.cotangents or ())
     else:
-        derivative = site.pushforward(op.body, site.active, site.wanted)
+        derivative = site.pushforward(body, site.active, site.wanted)
     site.context = outer
-    return Built(derivative, site.choice(_BODY.name), _BODY)
+    return Built(derivative, site.choice(BY_BODY), BY_BODY)
 
 
 def _trace(mode: Mode, function: Callable[..., Any], rule: Rule, site: Site) -> Any:

@@ -1,26 +1,42 @@
-"""What a derivative is built under, and the caches that keep building linear in the size of the program."""
+"""What a derivative is built under."""
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
-import threading
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol
 
-from .. import _compat
+from .. import _compat, tuning
 from ..config import Config
-from ..ir.program import Op
+from ..ir.fingerprint import Key
+from ..ir.program import Atom, Op, Program
+from ..target import Target
 from . import registry
+from .derivatives import Adjoint, Log, Pushforward
+
+
+class Derivers(Protocol):
+    """The sweeps build rules, and the rule of a loop or a call sweeps its body. It finds the sweeps here."""
+
+    def prepare(self, program: Program, active: Sequence[bool], context: Context) -> tuple[Program, set[Atom], Log]: ...
+
+    def adjoint(self, program: Program, active: Sequence[bool], forms: Sequence[Any], context: Context) -> Adjoint: ...
+
+    def pushforward(
+        self, program: Program, active: Sequence[bool], wanted: Sequence[bool], context: Context
+    ) -> Pushforward: ...
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Context:
     config: Config
-    platform: str | None = None  # None under a trace, where the program may be lowered for any
+    target: Target
+    sweeps: Derivers
     eager: bool = False  # the result will be replayed op by op
     linear: bool = False  # the program is linear in its active inputs, and is being transposed
+    mode: registry.Mode | None = None  # of the sweep that the program is being prepared for, if any
+    explains: bool = False  # the log gets a snapshot after each stage
     enclosing: tuple[tuple[Op, registry.Rule], ...] = ()  # the rules being built, outermost first
     suspended: frozenset[registry.Rule] = frozenset()  # overlays whose own bodies are being differentiated
     built: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # shared by one whole derivative
@@ -35,8 +51,9 @@ class Context:
 
     @functools.cached_property
     def key(self) -> Hashable:
-        """Everything here, bar the platform, that can change what is built."""
-        return self.config, self.eager, self.linear, self.suspended, registry.generation()
+        """Everything here, bar the platform and the mode, that can change what is built."""
+        settings = self.config, self.target.on(None), self.sweeps, tuning.overrides, registry.generation()
+        return Key(*settings, self.eager, self.linear, self.explains, self.suspended)
 
     def locate(self, op: Op) -> str:
         """`` at file:line (function)`` for the user's code nearest to ``op``, or nothing."""
@@ -44,25 +61,3 @@ class Context:
             if line := _compat.user_line(candidate.source):
                 return f" at {line}"
         return ""
-
-
-class RecentCache:
-    """The most recently used entries, safe from several threads."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._entries: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
-        self._lock = threading.Lock()
-
-    def get(self, key: Hashable) -> Any:
-        with self._lock:
-            value = self._entries.get(key)
-            if value is not None:
-                self._entries.move_to_end(key)
-            return value
-
-    def put(self, key: Hashable, value: Any) -> None:
-        with self._lock:
-            self._entries[key] = value
-            if len(self._entries) > self._size:
-                self._entries.popitem(last=False)

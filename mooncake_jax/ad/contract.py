@@ -11,14 +11,15 @@ from .._compat import Aval
 from ..errors import RuleError
 from ..ir.program import Op, Program, Var, dependents, splice
 from ..ir.stage import stage
-from .cotangents import Cotangent, Masked, Pending, dense, masked, unmask, vary_like
-from .derivatives import Adjoint, Pushforward, Step
+from ..ir.types import vary_like
+from .cotangents import Cotangent, Masked, Pending, dense, masked, unmask
+from .derivatives import Adjoint, Log, Pushforward
 from .registry import Rule, label
 from .site import Site
 
 
 def trace_adjoint(
-    function: Callable[..., Any], avals: Sequence[Aval], forms: Sequence[Cotangent], steps: Sequence[Step] = ()
+    function: Callable[..., Any], avals: Sequence[Aval], forms: Sequence[Cotangent], log: Log = ()
 ) -> Adjoint:
     """The forward pass is what ``function`` does, and the reverse pass is what its pullback does.
 
@@ -39,7 +40,7 @@ def trace_adjoint(
     seeds = [Var(aval) for aval in reverse.in_avals[len(captured) :]]
     ops: list[Op] = []
     cotangents = tree.unflatten(splice(ops, reverse, [*captured, *seeds]))
-    return Adjoint.assemble(Program(program.inputs, program.ops, outputs), seeds, ops, cotangents, steps)
+    return Adjoint.assemble(Program(program.inputs, program.ops, outputs), seeds, ops, cotangents, log)
 
 
 def trace_reverse_rule(function: Callable[..., Any], rule: Rule, site: Site) -> Adjoint:

@@ -5,7 +5,8 @@ from typing import Any
 
 from ..ir.program import Program
 from ..ir.stage import x64_for
-from .cotangents import Cotangent, dense, is_differentiable, zeros
+from ..ir.types import is_differentiable, zeros
+from .cotangents import Cotangent, dense
 from .derivatives import Adjoint, Pushforward
 from .site import Site
 

@@ -7,7 +7,6 @@ same pytree with avals for leaves is the cotangent's *form*, which is part of wh
 from __future__ import annotations
 
 import abc
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -19,8 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .. import _compat
 from .._compat import Aval
+from ..ir.types import vary_like, zeros
 
 Cotangent = Any
 
@@ -63,42 +62,6 @@ class Pending:
 
     base: Cotangent
     updates: tuple[Update, ...]
-
-
-@functools.cache
-def _is_inexact(dtype: Any) -> bool:
-    return jnp.issubdtype(dtype, jnp.inexact)
-
-
-def is_differentiable(aval: Aval) -> bool:
-    return hasattr(aval, "dtype") and _is_inexact(aval.dtype)
-
-
-def is_half(aval: Aval) -> bool:
-    """Whether this is the type of an array of floats with fewer than 32 bits."""
-    return isinstance(aval, jax.core.ShapedArray) and _is_inexact(aval.dtype) and aval.dtype.itemsize < 4
-
-
-def zeros(aval: Aval) -> Any:
-    """Zeros of exactly this type, sharding included."""
-    if aval.dtype == jax.dtypes.float0:
-        return np.zeros(aval.shape, jax.dtypes.float0)
-    made = _compat.zeros_like_aval(aval)
-    # Outside `jax.set_mesh`, the newer JAX leaves out the sharding.
-    if (
-        isinstance(aval, jax.core.ShapedArray)
-        and aval.sharding.mesh.explicit_axes
-        and jax.typeof(made).sharding.mesh.empty
-    ):
-        return made if _compat.is_top_level() else jax.sharding.reshard(made, aval.sharding)
-    return made
-
-
-def placeholder(aval: Aval) -> Any:
-    """A value of exactly this type that only fills a place. JAX's own zero for a PRNG key is a tangent, not a key."""
-    if not jnp.issubdtype(aval.dtype, jax.dtypes.prng_key):
-        return zeros(aval)
-    return vary_like(lax.broadcast(lax.full((), 0, aval.dtype), aval.shape, out_sharding=aval.sharding), aval)
 
 
 def zero_tangent(aval: Aval) -> Any:
@@ -209,16 +172,3 @@ def to_form(cotangent: Cotangent, form: Cotangent, aval: Aval) -> Cotangent:
     value, live = (zeros(form.value), False) if cotangent is None else unmask(settle(cotangent, aval))
     live = mask_like(True if live is None else live, form.live.shape, form.value)
     return Masked(value, vary_like(live, form.value))
-
-
-def on_mesh_of(aval: Aval) -> contextlib.AbstractContextManager[Any]:
-    """The context in which to compute with values of this type, which ``auto_axes`` and its like may have left."""
-    mesh = aval.sharding.mesh
-    is_elsewhere = not mesh.empty and not jax.sharding.get_abstract_mesh().empty
-    return jax.sharding.use_abstract_mesh(mesh) if is_elsewhere else contextlib.nullcontext()
-
-
-def vary_like(value: Any, aval: Aval) -> Any:
-    """Inside ``shard_map``, ``value`` marked as varying over every mesh axis that ``aval`` varies over."""
-    missing = aval.mat.varying - jax.typeof(value).mat.varying
-    return _compat.pvary(value, tuple(missing)) if missing else value

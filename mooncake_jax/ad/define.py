@@ -11,26 +11,21 @@ from jax import lax
 
 from .._compat import Aval
 from ..ir.program import Op
+from ..ir.types import cast, is_half, sharding_of
 from . import contract
-from .cotangents import Cotangent, is_half, keep_live, masked, unmask, zero_tangent
+from .cotangents import Cotangent, keep_live, masked, unmask, zero_tangent
 from .registry import BUILT_IN, Rule, register
 from .site import Site
 
 Partial = Callable[..., Cotangent]
 
 
-def elementwise(
-    name: str, *partials: Partial | None, constant_slopes: bool = False, quick: Callable[..., Any] | None = None
-) -> None:
+def elementwise(name: str, *partials: Partial | None, constant_slopes: bool = False) -> None:
     """An op given by its partial derivatives: ``partial(t, y, *xs)`` is ``t`` times the slope in one argument.
 
     ``y`` is the op's result. Keyword-only parameters of a partial are taken from the op's. A partial that discards
     elements returns ``Masked``; ``None`` stands for zero. With ``constant_slopes`` no slope can be NaN or infinite.
-    ``quick`` is a faster way to the op's value, for when fast rules are on.
     """
-
-    def value(site: Site, xs: Sequence[Any]) -> Any:
-        return quick(*xs) if quick and site.context.fast and site.params.get("accuracy") is None else site.bind(*xs)
 
     def slopes(site: Site) -> list[Partial | None]:
         found = [_with_params(p, site) if p and active else None for p, active in zip(partials, site.active)]
@@ -40,7 +35,7 @@ def elementwise(
 
     def reverse(site: Site) -> Callable[..., Any]:
         def rule(*xs: Any) -> Any:
-            y = value(site, xs)
+            y = site.bind(*xs)
 
             def pull(partial: Partial, aval: Aval, cotangent: Cotangent) -> Cotangent:
                 t, live = unmask(cotangent)
@@ -55,7 +50,7 @@ def elementwise(
 
     def forward(site: Site) -> Callable[..., Any]:
         def rule(xs: Sequence[Any], tangents: Sequence[Any]) -> Any:
-            y = value(site, xs)
+            y = site.bind(*xs)
             terms = [cast(unmask(p(t, y, *xs))[0], y.dtype) for p, t in zip(slopes(site), tangents) if p]
             return y, broadcast_like(total(terms), y) if terms else None
 
@@ -151,22 +146,10 @@ def total(terms: Sequence[Any]) -> Any:
     return functools.reduce(lax.add, terms)
 
 
-def cast(value: Any, dtype: Any) -> Any:
-    """``value`` in ``dtype``; its real part, if that is real."""
-    if value.dtype == dtype:
-        return value
-    return lax.convert_element_type(value if jnp.issubdtype(dtype, jnp.complexfloating) else value.real, dtype)
-
-
 def both(first: Any, second: Any, ndim: int) -> Any:
     """The intersection of two masks, either of which may be ``None`` or a scalar, with rank ``ndim``."""
     live = first if second is None else second if first is None else lax.bitwise_and(first, second)
     return live if live is None or jnp.ndim(live) == ndim else jnp.reshape(live, (1,) * ndim)
-
-
-def sharding_of(aval: Aval) -> Any:
-    """The ``out_sharding`` that gives a value the cotangent type of ``aval``, where sharding is explicit."""
-    return aval.to_ct_aval().sharding if aval.sharding.mesh.explicit_axes else None
 
 
 def broadcast_like(value: Any, like: Any) -> Any:
@@ -198,3 +181,9 @@ def _with_params(partial: Partial, site: Site) -> Partial:
 @functools.cache
 def _keyword_names(function: Partial) -> list[str]:
     return inspect.getfullargspec(function).kwonlyargs
+
+
+def with_axes_kept(cotangent: Cotangent, axes: Sequence[int]) -> tuple[Any, Any]:
+    """The value and the mask of a reduction's cotangent, in the frame of what was reduced."""
+    value, live = unmask(cotangent)
+    return lax.expand_dims(value, axes), None if live is None else lax.expand_dims(live, axes)

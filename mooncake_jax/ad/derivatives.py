@@ -10,7 +10,9 @@ from typing import Any
 import jax
 from jax.tree_util import PyTreeDef
 
-from ..ir.program import Atom, Op, Program, Var, free_variables, nbytes, prune
+from ..ir.program import Atom, Op, Program, Var, free_variables, prune
+from ..ir.rewriter import Remark
+from ..ir.types import nbytes
 from .cotangents import Cotangent
 
 
@@ -20,24 +22,51 @@ class Choice:
 
     rule: str
     notes: tuple[str, ...] = ()  # why earlier rules declined, or what strategy this one took
-    inner: tuple[Step, ...] = ()  # the steps of the programs inside it
+    inner: Log = ()  # of the programs inside it
+    is_fast: bool = False
     asked_platform: bool = False  # whether another platform might have got something else
-    ran_user_code: bool = False  # whether it, or a step inside it, traced a rule that may read changing globals
+    ran_user_code: bool = False  # whether it, or an op inside it, traced a rule that may read changing globals
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Step:
+class Decision:
     """One op of a sweep and how it was differentiated, for ``explain`` and for checkpoint policies."""
 
     op: Op
     choice: Choice
     saved_bytes: int = 0  # of what its pullback reads from the forward pass
     results: Sequence[Atom] = ()  # what stands for its outputs in the forward program
-    rewritten_for_platform: bool = False  # whether another platform would have swept another program
+
+    @property
+    def asked_platform(self) -> bool:
+        return self.choice.asked_platform
 
 
-def asked_platform(steps: Sequence[Step]) -> bool:
-    return any(step.choice.asked_platform or step.rewritten_for_platform for step in steps)
+@dataclasses.dataclass(frozen=True, eq=False)
+class Snapshot:
+    """A program as a stage of the pipeline left it. These are kept only for ``explain``."""
+
+    stage: str
+    program: Program
+    asked_platform = False
+
+
+SWEPT = "swept"  # the name of the last snapshot before derivation, whichever stage that follows
+
+# What happened to a program on its way through the pipeline, in order.
+Log = Sequence[Decision | Remark | Snapshot]
+
+
+def decisions(log: Log) -> list[Decision]:
+    return [entry for entry in log if isinstance(entry, Decision)]
+
+
+def asked_platform(log: Log) -> bool:
+    return any(entry.asked_platform for entry in log)
+
+
+def ran_user_code(log: Log) -> bool:
+    return any(decision.choice.ran_user_code for decision in decisions(log))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -53,11 +82,11 @@ class Adjoint:
     output_count: int
     kept: Sequence[int]
     tree: PyTreeDef
-    steps: Sequence[Step] = ()
+    log: Log = ()
 
     @staticmethod
     def assemble(
-        forward: Program, seeds: Sequence[Var], ops: Sequence[Op], cotangents: Sequence[Any], steps: Sequence[Step] = ()
+        forward: Program, seeds: Sequence[Var], ops: Sequence[Op], cotangents: Sequence[Any], log: Log = ()
     ) -> Adjoint:
         """Join ``forward`` to reverse ``ops`` that read its variables freely, saving exactly those they need."""
         results, tree = jax.tree.flatten(list(cotangents))
@@ -72,8 +101,16 @@ class Adjoint:
             len(forward.outputs),
             kept,
             tree,
-            steps,
+            log,
         )
+
+    def with_programs(self, forward: Program, reverse: Program, log: Log) -> Adjoint:
+        """This with each pass replaced by one that takes and gives the same values."""
+        if forward is self.forward and reverse is self.reverse:
+            return dataclasses.replace(self, log=log)
+        reverse = reverse.renamed(dict(zip(self.saved, forward.outputs[self.output_count :])))
+        forward = Program(forward.inputs, forward.ops, forward.outputs[: self.output_count])
+        return Adjoint.assemble(forward, self.seeds, reverse.ops, self.tree.unflatten(reverse.outputs), log)
 
     @property
     def outputs(self) -> Sequence[Atom]:
@@ -136,7 +173,7 @@ class Pushforward:
 
     program: Program
     active: Sequence[bool]  # which outputs have a tangent
-    steps: Sequence[Step] = ()
+    log: Log = ()
 
     def split(self, results: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """The program's results as outputs and tangents, with ``None`` for a zero tangent."""

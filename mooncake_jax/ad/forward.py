@@ -6,28 +6,15 @@ from ..ir.program import Atom, Op, Program, Var, rename, splice
 from .activity import wanted_variables
 from .build import build_pushforward
 from .context import Context
-from .derivatives import Pushforward, Step, asked_platform
-from .platforms import join_pushforwards, on_platform
-from .recognise import recognise
+from .derivatives import Decision, Log, Pushforward
 
 
-def derive_pushforward(
-    program: Program, active: Sequence[bool], wanted: Sequence[bool], context: Context
+def sweep_forward(
+    program: Program, is_active: set[Atom], log: Log, wanted: Sequence[bool], context: Context
 ) -> Pushforward:
-    """Push tangents of the ``active`` inputs to the ``wanted`` outputs. Some of those may turn out to have none."""
-    if context.platform is not None:
-        return _sweep(program, active, wanted, context)
-    cpu = _sweep(program, active, wanted, context.replace(platform="cpu"))
-    if not asked_platform(cpu.steps):
-        return cpu
-    return join_pushforwards(cpu, _sweep(program, active, wanted, context.replace(platform="default")))
-
-
-def _sweep(program: Program, active: Sequence[bool], wanted: Sequence[bool], context: Context) -> Pushforward:
-    program, steps = on_platform(program, context.platform)
-    program, is_active, by_platform = recognise(program, active, context)
+    log = list(log)
     is_wanted = wanted_variables(program, is_active, wanted, context)
-    seeds = {var: Var(var.aval.to_tangent_aval()) for var, flag in zip(program.inputs, active) if flag}
+    seeds = {var: Var(var.aval.to_tangent_aval()) for var in program.inputs if var in is_active}
     tangents: dict[Atom, Atom] = {**seeds}  # type: ignore[dict-item]
     names: dict[Atom, Atom] = {}
     ops: list[Op] = []
@@ -37,7 +24,7 @@ def _sweep(program: Program, active: Sequence[bool], wanted: Sequence[bool], con
             ops.extend(rename([op], names))
             continue
         built = build_pushforward(op, has_tangent, [var in is_wanted for var in op.outputs], context)
-        steps.append(Step(op, built.choice, rewritten_for_platform=by_platform))
+        log.append(Decision(op, built.choice))
         args = [names.get(atom, atom) for atom in op.inputs]
         args += [tangents[atom] for atom, flag in zip(op.inputs, has_tangent) if flag]
         outputs, pushed = built.derivative.split(splice(ops, built.derivative.program, args, op.rule_source))
@@ -47,4 +34,4 @@ def _sweep(program: Program, active: Sequence[bool], wanted: Sequence[bool], con
     found = [flag and atom in tangents for atom, flag in zip(program.outputs, wanted)]
     results = [names.get(atom, atom) for atom in program.outputs]
     results += [tangents[atom] for atom, flag in zip(program.outputs, found) if flag]
-    return Pushforward(Program([*program.inputs, *seeds.values()], ops, results).pruned(), found, steps)
+    return Pushforward(Program([*program.inputs, *seeds.values()], ops, results).pruned(), found, log)

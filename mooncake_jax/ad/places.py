@@ -17,22 +17,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .. import tuning
 from .._compat import Aval
+from ..ir.types import sharding_of
+from ..ir.writes import is_small_part
 from .cotangents import Cotangent, Pending, Update, masked, unmask
-from .define import both, sharding_of
+from .define import both
 
 Shape = tuple[int, ...]
 Mode = lax.GatherScatterMode
 
-# More static slices than this, none with more elements than that, are added by one scatter.
-_MANY_SLICES = 16
-_TINY_SLICE = 32
 _STATIC = {"static": True}
-
-
-def is_small_part(part: Any, whole: Any) -> bool:
-    """Whether ``part`` elements out of ``whole`` are few enough to be worth handling on their own."""
-    return isinstance(part, int) and isinstance(whole, int) and 4 * part < whole
 
 
 def as_signed(index: Any) -> Any:
@@ -207,10 +202,10 @@ class Part(Update):
         slices = [part for part in updates if isinstance(part.place, Slice)]
         if not isinstance(buffer.size, int) or sharding_of(jax.typeof(buffer)) is not None:
             return super().add_all(buffer, updates)
-        tiny = [part for part in slices if part.value.size <= _TINY_SLICE]
+        tiny = [part for part in slices if part.value.size <= tuning.SCATTER_MOST_SLICE_SIZE]
         if (joined := _concatenated(slices, buffer.shape)) is not None:
             buffer, done = buffer + joined, slices
-        elif len(tiny) > _MANY_SLICES and buffer.ndim:
+        elif len(tiny) > tuning.SCATTER_LEAST_SLICES and buffer.ndim:
             buffer, done = _scatter_slices(buffer, tiny), tiny
         else:
             done = []

@@ -5,7 +5,7 @@ whole derivative is built for each, and ``lax.platform_dependent`` lets lowering
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax import lax
@@ -13,12 +13,28 @@ from jax import lax
 from .. import _compat
 from .._compat import Aval
 from ..ir.nests import numbered
-from ..ir.program import Op, Program, Var, replace_ops
-from ..ir.read import program_of
 from ..ir.stage import stage
+from ..ir.types import placeholder, zeros
+from .context import Context
 from .contract import trace_adjoint
-from .cotangents import Cotangent, common_form, placeholder, to_form, zeros
-from .derivatives import Adjoint, Choice, Pushforward, Step
+from .cotangents import Cotangent, common_form, to_form
+from .derivatives import Adjoint, Pushforward, asked_platform
+
+D = TypeVar("D", Adjoint, Pushforward)
+
+
+def for_each_platform(
+    derive: Callable[[Context], D], finish: Callable[[D, Context], D], join: Callable[[D, D], D], context: Context
+) -> D:
+    """``finish(derive())``. Each is done again for the other platforms only if it asked which it was for."""
+    if context.target.platform is not None:
+        return finish(derive(context), context)
+    cpu, others = (context.replace(target=context.target.on(platform)) for platform in ("cpu", "default"))
+    derived = derive(cpu)
+    finished = finish(derived, cpu)
+    if not asked_platform(finished.log):
+        return finished
+    return join(finished, finish(derive(others) if asked_platform(derived.log) else derived, others))
 
 
 def join_adjoints(cpu: Adjoint, default: Adjoint, forms: Sequence[Cotangent]) -> Adjoint:
@@ -46,7 +62,7 @@ def join_adjoints(cpu: Adjoint, default: Adjoint, forms: Sequence[Cotangent]) ->
 
         return outputs, lambda cotangents: _on_each_platform(lambda platform: reverse(platform, cotangents))
 
-    return trace_adjoint(rule, avals, forms, cpu.steps)
+    return trace_adjoint(rule, avals, forms, cpu.log)
 
 
 def join_pushforwards(cpu: Pushforward, default: Pushforward) -> Pushforward:
@@ -61,25 +77,7 @@ def join_pushforwards(cpu: Pushforward, default: Pushforward) -> Pushforward:
     program, _ = stage(
         lambda *args: _on_each_platform(lambda platform: push(platform, args)), *cpu.program.in_avals, inline=False
     )
-    return Pushforward(program, active, cpu.steps)
-
-
-def on_platform(program: Program, platform: str | None) -> tuple[Program, list[Step]]:
-    """``program`` with just this platform's half of each join, or every order of derivative would double it.
-
-    The steps record that the platform was asked for.
-    """
-    steps = []
-
-    def half(op: Op) -> Program | None:
-        if op.name != "cond" or op.params.get("branches_platforms") != (("cpu",), None):
-            return None
-        steps.append(Step(op, Choice("this platform's branch", asked_platform=True)))
-        branch = program_of(op.params["branches"][platform != "cpu"])
-        return Program([Var(op.inputs[0].aval), *branch.inputs], branch.ops, branch.outputs)
-
-    resolved = replace_ops(program, half)
-    return resolved.pruned() if steps else program, steps
+    return Pushforward(program, active, cpu.log)
 
 
 def _kind(aval: Aval) -> Hashable:

@@ -47,7 +47,7 @@ def recompute(adjoint: Adjoint, may_repeat: Callable[[Op], bool], *, barrier: bo
     ops.extend(rename(adjoint.reverse.ops, names))
     cotangents = jax.tree.map(lambda atom: names.get(atom, atom), adjoint.cotangents)
     forward = Program(adjoint.forward.inputs, adjoint.forward.ops, adjoint.outputs)
-    return Adjoint.assemble(forward, seeds, ops, cotangents, adjoint.steps)
+    return Adjoint.assemble(forward, seeds, ops, cotangents, adjoint.log)
 
 
 def hold(ops: list[Op], variables: Sequence[Var]) -> list[Atom]:

@@ -5,26 +5,23 @@ from __future__ import annotations
 import dataclasses
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import jax
 
 from .. import _compat
-from ..config import Config
+from ..config import Config, RuleSet
 from ..ir.program import Op
-from ..ir.rewriter import Graph, Rewrite
-
-if TYPE_CHECKING:
-    from .site import Site
+from ..ops.kernel import KERNEL_OPS
 
 Mode = Literal["reverse", "forward"]
-Builder = Callable[["Site"], Any]
+Builder = Callable[[Any], Any]  # takes a `Site`
 F = TypeVar("F", bound=Callable[..., Any])
 
 # The target of rules that are tried, last, for every op.
 ANY_OP = "*"
 # The parameter in which a primitive of ours carries the object that rules are registered for.
-TARGET_PARAM = "mooncake_target"
+OWNER_PARAM = "mooncake_owner"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,17 +45,7 @@ class Rule:
         return self.reverse if mode == "reverse" else self.forward
 
 
-class RuleSet:
-    """A collection of rules. Register into it with ``rules=``, and use it with ``Config(rules=...)``."""
-
-    def __init__(self) -> None:
-        self._rules: dict[Any, list[Rule]] = {}
-
-    def __repr__(self) -> str:
-        return f"<RuleSet at {id(self):#x}>"
-
-
-class Target:
+class RuleOwner:
     """Something other than a name that has rules. It keeps them itself, so that they are freed with it."""
 
     def __init__(self) -> None:
@@ -66,19 +53,8 @@ class Target:
         self.used = False  # whether a trace may hold it
 
 
-@dataclasses.dataclass(frozen=True)
-class Pattern:
-    match: Callable[[Op, Graph], Rewrite | None]
-    fast: bool  # for speed only, so left out when `Config.fast_rules` is off
-    cpu: bool  # faster on a CPU, and left out elsewhere
-
-
 BUILT_IN = RuleSet()
 GLOBAL = RuleSet()
-Patterns = dict[str, list[Pattern]]
-EARLY_PATTERNS: Patterns = {}
-PATTERNS: Patterns = {}
-CPU_PASSES: list[Callable[..., Any]] = []  # see `cpu_pass`
 
 
 class _Generation:
@@ -94,8 +70,8 @@ def generation() -> int:
 
 
 def register(target: Any, rule: Rule, rules: RuleSet = GLOBAL) -> None:
-    """Add a rule for a primitive, its name, or a target carried in ``TARGET_PARAM``."""
-    if isinstance(target, Target):
+    """Add a rule for a primitive, its name, or a target carried in ``OWNER_PARAM``."""
+    if isinstance(target, RuleOwner):
         target.rules[rules] = [rule, *target.rules.get(rules, ())]
         if not target.used:
             return
@@ -120,31 +96,11 @@ def built_in(mode: Mode, *names: str, **options: Any) -> Callable[[F], F]:
     return decorate
 
 
-def pattern(*names: str, fast: bool = True, cpu: bool = False, early: bool = False) -> Callable[[F], F]:
-    """Register the decorated pattern for ops of these names. The newest is tried first.
-
-    ``early`` patterns have a round of their own, so that the others see what they have rewritten.
-    """
-
-    def decorate(function: F) -> F:
-        for name in names:
-            (EARLY_PATTERNS if early else PATTERNS).setdefault(name, []).insert(0, Pattern(function, fast, cpu))
-        return function
-
-    return decorate
-
-
-def cpu_pass(function: F) -> F:
-    """Register a function from a gradient's whole adjoint to one that is faster on a CPU, or to the same."""
-    CPU_PASSES.append(function)
-    return function
-
-
 def _tiers(op: Op, config: Config) -> Iterator[Sequence[Rule]]:
     """The rules for ``op`` from each set that has any, in order of precedence."""
     sets = [rules for rules in (config.rules, GLOBAL, BUILT_IN) if rules is not None]
-    if TARGET_PARAM in op.params:
-        yield from filter(None, map(op.params[TARGET_PARAM].rules.get, sets))
+    if OWNER_PARAM in op.params:
+        yield from filter(None, map(op.params[OWNER_PARAM].rules.get, sets))
     yield from filter(None, (rules._rules.get(op.name) for rules in sets))
 
 
@@ -152,7 +108,7 @@ def label(op: Op) -> str:
     """What to call ``op`` in a message."""
     if op.name in ("custom_jvp_call", "custom_vjp_call"):
         return _compat.open_jaxpr(op.params["call_jaxpr"]).debug_info.func_name
-    return op.params[TARGET_PARAM].__name__ if TARGET_PARAM in op.params else op.name
+    return op.params[OWNER_PARAM].__name__ if OWNER_PARAM in op.params else op.name
 
 
 def newest_rule(op: Op, config: Config) -> Rule | None:
@@ -173,7 +129,7 @@ def candidates(op: Op, mode: Mode, config: Config) -> Iterator[Rule]:
     Within each, the newest first. A rule for the other mode comes after those for this one, but before any older
     rule that covers both modes: it is meant to replace that.
     """
-    for tier in (*_tiers(op, config), fallbacks() if op.body is None else ()):
+    for tier in (*_tiers(op, config), fallbacks() if op.body is None and op.name not in KERNEL_OPS else ()):
         other_mode: list[Rule] = []
         for rule in tier:
             if rule.builder(mode) is None:

@@ -11,53 +11,20 @@ from typing import Any
 import jax
 
 from .. import _compat
+from ..ir.caches import RecentCache
 from ..ir.program import Atom, Op, Program, Var, rename, splice
 from ..ir.stage import stage
-from . import cotangents, registry
+from ..ir.types import on_mesh_of
+from . import cotangents
 from .build import build_adjoint
-from .context import Context, RecentCache
+from .context import Context
 from .cotangents import Cotangent, Pending, Update
-from .derivatives import Adjoint, Step, asked_platform
-from .platforms import join_adjoints, on_platform
-from .recognise import recognise
-from .widening import with_float32_sums
+from .derivatives import Adjoint, Decision, Log
 
 
-def derive_adjoint(
-    program: Program,
-    active: Sequence[bool],
-    forms: Sequence[Cotangent],
-    context: Context,
-    *,
-    dense: bool = False,
-    whole: bool = False,
+def sweep_reverse(
+    program: Program, is_active: set[Atom], log: Log, forms: Sequence[Cotangent], context: Context, dense: bool
 ) -> Adjoint:
-    """Differentiate with respect to the ``active`` inputs, given the form of each output's cotangent.
-
-    The inputs' cotangents are left symbolic, unless ``dense`` asks for an array for each active input.
-    ``whole`` says that the two passes will be compiled as one, which lets ``registry.CPU_PASSES`` rearrange them.
-    """
-
-    def finished(adjoint: Adjoint) -> Adjoint:
-        return adjoint if context.enclosing else with_float32_sums(adjoint)
-
-    if context.platform not in ("cpu", None):
-        return finished(_sweep(program, active, forms, context, dense))
-    swept = adjoint = _sweep(program, active, forms, context.replace(platform="cpu"), dense)
-    if whole and context.fast and not context.eager:
-        adjoint = functools.reduce(lambda current, improve: improve(current), registry.CPU_PASSES, swept)
-    if context.platform is None and asked_platform(swept.steps):
-        swept = _sweep(program, active, forms, context.replace(platform="default"), dense)
-    if context.platform or adjoint is swept:
-        return finished(adjoint)
-    return join_adjoints(finished(adjoint), finished(swept), forms)
-
-
-def _sweep(
-    program: Program, active: Sequence[bool], forms: Sequence[Cotangent], context: Context, dense: bool
-) -> Adjoint:
-    program, resolved = on_platform(program, context.platform)
-    program, is_active, by_platform = recognise(program, active, context)
     seeds = jax.tree.map(Var, list(forms))
     totals = _Totals()
     for output, seed in zip(program.outputs, seeds, strict=True):
@@ -65,7 +32,7 @@ def _sweep(
             totals.add(output, seed)
 
     forward_parts: list[Sequence[Op]] = []
-    steps = []
+    decided = []
     for op in reversed(program.ops):
         arriving = [totals.take_settled(var, op.source) for var in op.outputs]
         if all(cotangent is None for cotangent in arriving):
@@ -77,27 +44,23 @@ def _sweep(
         part: list[Op] = []
         computed = splice(part, adjoint.forward, op.inputs, op.rule_source)
         forward_parts.append(part)
-        steps.append(Step(op, built.choice, adjoint.residual_bytes, computed[: adjoint.output_count], by_platform))
+        decided.append(Decision(op, built.choice, adjoint.residual_bytes, computed[: adjoint.output_count]))
 
         read = [*(op.inputs[index] for index in adjoint.kept), *computed[adjoint.output_count :]]
         leaving = splice(totals.ops, adjoint.reverse, [*read, *jax.tree.leaves(arriving)], op.rule_source)
         for atom, cotangent in zip(op.inputs, adjoint.tree.unflatten(leaving)):
             totals.add(atom, cotangent, op.source)
 
-    found = [
-        totals.take_dense(var) if dense and flag else totals.take(var) for var, flag in zip(program.inputs, active)
-    ]
+    found = [totals.take_dense(var) if dense and var in is_active else totals.take(var) for var in program.inputs]
 
     # Later ops were spliced first, and still read the variables that the rules' results have replaced.
     names: dict[Atom, Atom] = {}
-    for step in reversed(steps):
-        names.update((var, names.get(result, result)) for var, result in zip(step.op.outputs, step.results))
+    for decision in reversed(decided):
+        names.update((var, names.get(result, result)) for var, result in zip(decision.op.outputs, decision.results))
     ops = rename((op for part in reversed(forward_parts) for op in part), names)
     outputs, found = jax.tree.map(lambda atom: names.get(atom, atom), (list(program.outputs), found))
     forward = Program(program.inputs, ops, outputs)
-    return Adjoint.assemble(
-        forward, jax.tree.leaves(seeds), rename(totals.ops, names), found, [*resolved, *steps[::-1]]
-    )
+    return Adjoint.assemble(forward, jax.tree.leaves(seeds), rename(totals.ops, names), found, [*log, *decided[::-1]])
 
 
 def _forms(symbolic: Any) -> Any:
@@ -139,7 +102,7 @@ class _Totals:
         key = (function, tree, avals, *static.values(), _compat.trace_context())
         staged = self._helpers.get(key)
         if staged is None:
-            with cotangents.on_mesh_of([*static.values(), *avals][0]):
+            with on_mesh_of([*static.values(), *avals][0]):
                 staged = stage(functools.partial(function, **static), *tree.unflatten(avals), inline=False)
             self._helpers.put(key, staged)
         return staged[1].unflatten(splice(self.ops, staged[0], atoms, source))

@@ -9,9 +9,11 @@ from typing import Any
 from .._compat import Aval
 from ..config import Config
 from ..ir.program import Op, Program
+from ..target import Target
 from .context import Context
 from .cotangents import Cotangent
-from .derivatives import Adjoint, Choice, Pushforward, Step, asked_platform
+from .derivatives import Adjoint, Choice, Pushforward, asked_platform, ran_user_code
+from .registry import Rule
 
 
 @dataclasses.dataclass(eq=False)
@@ -30,7 +32,7 @@ class Site:
     swept: bool = False  # whether the builder differentiated a program in reverse
     ran_user_code: bool = False  # whether the rule traces Python that a user wrote, and JAX does not remember
     notes: list[str] = dataclasses.field(default_factory=list)
-    inner: list[Step] = dataclasses.field(default_factory=list)
+    inner: list[Any] = dataclasses.field(default_factory=list)  # the log of the programs that it swept
 
     @property
     def params(self) -> Mapping[str, Any]:
@@ -49,15 +51,15 @@ class Site:
         return [var.aval for var in self.op.outputs]
 
     @property
-    def platform(self) -> str:
+    def target(self) -> Target:
         """Under a trace, reading this makes the rule be built twice: for ``"cpu"``, and for ``"default"``."""
         self.asked_platform = True
-        return self.context.platform or "cpu"
+        return self.context.target
 
     @property
     def is_tuned_for_cpu(self) -> bool:
-        """Whether to do what is only faster on a CPU. As with ``platform``, ask only if the answer matters."""
-        return self.context.fast and self.platform == "cpu"
+        """Whether to do what is only faster on a CPU. As with ``target``, ask only if the answer matters."""
+        return self.context.fast and self.target.is_cpu
 
     @property
     def where(self) -> str:
@@ -76,25 +78,21 @@ class Site:
         self, program: Program, active: Sequence[bool], cotangents: Sequence[Cotangent], *, linear: bool = False
     ) -> Adjoint:
         """Differentiate a program inside the op in reverse, for these forms of its outputs' cotangents."""
-        from .reverse import derive_adjoint  # the sweeps build rules, and some rules sweep
-
-        adjoint = derive_adjoint(program, active, cotangents, self._inner_context(linear))
+        adjoint = self.context.sweeps.adjoint(program, active, cotangents, self._inner_context(linear))
         self.swept = True
-        self.inner.extend(adjoint.steps)
+        self.inner.extend(adjoint.log)
         return adjoint
 
     def pushforward(self, program: Program, active: Sequence[bool], wanted: Sequence[bool]) -> Pushforward:
         """Differentiate a program inside the op forwards, for the tangents of the ``wanted`` outputs."""
-        from .forward import derive_pushforward
-
-        pushforward = derive_pushforward(program, active, wanted, self._inner_context(False))
-        self.inner.extend(pushforward.steps)
+        pushforward = self.context.sweeps.pushforward(program, active, wanted, self._inner_context(False))
+        self.inner.extend(pushforward.log)
         return pushforward
 
-    def choice(self, rule: str) -> Choice:
+    def choice(self, rule: Rule) -> Choice:
         asked = self.asked_platform or asked_platform(self.inner)
-        ran_user_code = self.ran_user_code or any(step.choice.ran_user_code for step in self.inner)
-        return Choice(rule, tuple(self.notes), tuple(self.inner), asked, ran_user_code)
+        by_user = self.ran_user_code or ran_user_code(self.inner)
+        return Choice(rule.name, tuple(self.notes), tuple(self.inner), rule.fast, asked, by_user)
 
     def _inner_context(self, linear: bool) -> Context:
         return self.context.replace(eager=False, linear=linear or self.context.linear)

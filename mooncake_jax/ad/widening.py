@@ -14,13 +14,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from .. import _compat
+from ..ir.caches import RecentCache
 from ..ir.nests import in_dtype_of
 from ..ir.program import Atom, Op, Program, Var, splice
+from ..ir.read import inner_programs
 from ..ir.stage import stage
-from ..ir.traits import inner_programs
-from .accumulators import ADDITIONS, ONE_TO_ONE, Accumulators, Crossing
-from .context import RecentCache
-from .cotangents import is_half, on_mesh_of
+from ..ir.traits import BARRIERS, SUMS
+from ..ir.types import is_half, on_mesh_of
+from .accumulators import Accumulators, Crossing
 from .derivatives import Adjoint
 
 _recent_ops = RecentCache(1024)
@@ -62,9 +63,9 @@ def _widened(found: Accumulators, wide_inputs: Mapping[int, bool], wide_outputs:
     for op in program.ops:
         if op in found.nests:
             _add_nest(copy, op, found.nests[op], is_wide)
-        elif op.name in ONE_TO_ONE and any(map(is_wide, op.outputs)):
+        elif op.name in BARRIERS and any(map(is_wide, op.outputs)):
             copy.add(op, list(map(is_wide, op.outputs)), op.bind)
-        elif op in found.members and any(map(is_wide, [*op.outputs, *(op.inputs if op.name in ADDITIONS else ())])):
+        elif op in found.members and any(map(is_wide, [*op.outputs, *(op.inputs if op.name in SUMS else ())])):
             copy.add(op, [is_half(atom.aval) for atom in op.inputs], functools.partial(_in_float32, op))
             copy.round([var for var in op.outputs if not is_wide(var)], op.source)
         elif op.name == "convert_element_type" and is_wide(op.inputs[0]):  # a float32 weight's gradient is not rounded

@@ -11,7 +11,7 @@ import jax
 from .. import _compat
 from ..ad import contract
 from ..ad.cotangents import Cotangent, add, dense, dense_form, keep_live, masked, unmask, zero_tangent
-from ..ad.registry import TARGET_PARAM, Rule
+from ..ad.registry import OWNER_PARAM, Rule
 from ..ad.site import Site
 from ..ir.lazy import revive
 from ..ir.program import Program, Var
@@ -27,7 +27,7 @@ class Adapter:
 
     def __init__(self, site: Site, rule: Rule) -> None:
         self.site, self.rule, self.check = site, rule, contract.Checker(rule, site)
-        self.target = site.params.get(TARGET_PARAM)
+        self.target = site.params.get(OWNER_PARAM)
         self.call: Call = _as_call(site) if self.target is None else site.params["call"]
         self.skipped = len(self.call.closed_over)  # operands that the rule is not given
         self.in_tree: Any = self.call.in_tree

@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ Argnums = int | Sequence[int]
 
 def require_callable(function: Any) -> None:
     if not callable(function) or inspect.isgeneratorfunction(function):
-        raise TypeError(f"Expected a function to differentiate, but got {function!r}.")
+        raise TypeError(f"Expected a function, but got {function!r}.")
 
 
 def as_argnums(argnums: Any, name: str = "argnums") -> int | tuple[int, ...]:
@@ -54,6 +54,12 @@ def choose(
 
     of_chosen.__name__ = name_of(function)
     return of_chosen, tuple(args[position] for position in chosen)
+
+
+def keywords(kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+    if kwargs is not None and not (isinstance(kwargs, Mapping) and all(isinstance(name, str) for name in kwargs)):
+        raise TypeError(f"kwargs must be a dict of the function's keyword arguments, by name, but got {kwargs!r}.")
+    return dict(kwargs or {})
 
 
 def per_argnums(argnums: Argnums, derivatives: Sequence[Any]) -> Any:

@@ -7,11 +7,13 @@ Every ``prepare_*`` takes the function and example arguments, which may be ``jax
   its derivative is ``None``.
 - ``has_aux``: the function returns ``(value, aux)``, and so is the cache's ``value``.
 - ``config``: how the derivative is built.
+- ``kwargs``: examples of the function's keyword arguments, which the cache then takes by the same names. They are not
+  differentiated. Those in ``static_argnames`` are fixed.
 """
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -35,9 +37,11 @@ def prepare_gradient_cache(
     static_argnums: Argnums = (),
     has_aux: bool = False,
     config: Config | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    static_argnames: str | Sequence[str] = (),
 ) -> PreparedCache:
     """``cache(*args)`` gives ``value, gradient`` of a scalar function."""
-    problem = _Problem(f, args, argnums, static_argnums, has_aux, config)
+    problem = _Problem(f, args, argnums, static_argnums, has_aux, config, kwargs, static_argnames)
     return problem.prepare("gradient", lambda function, primals: problem.gradient(function)(*primals))
 
 
@@ -49,9 +53,11 @@ def prepare_pullback_cache(
     static_argnums: Argnums = (),
     has_aux: bool = False,
     config: Config | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    static_argnames: str | Sequence[str] = (),
 ) -> PreparedCache:
     """``cache(cotangent, *args)`` gives ``value, cotangents``."""
-    problem = _Problem(f, args, argnums, static_argnums, has_aux, config)
+    problem = _Problem(f, args, argnums, static_argnums, has_aux, config, kwargs, static_argnames)
 
     def pull(function: Function, primals: Sequence[Any], cotangent: Any) -> tuple[Any, Any]:
         value, pullback, *aux = vjp(function, *primals, has_aux=has_aux, config=config)
@@ -68,9 +74,11 @@ def prepare_derivative_cache(
     static_argnums: Argnums = (),
     has_aux: bool = False,
     config: Config | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    static_argnames: str | Sequence[str] = (),
 ) -> PreparedCache:
     """``cache(tangents, *args)`` gives ``value, tangent``."""
-    problem = _Problem(f, args, argnums, static_argnums, has_aux, config)
+    problem = _Problem(f, args, argnums, static_argnums, has_aux, config, kwargs, static_argnames)
 
     def push(function: Function, primals: Sequence[Any], tangents: Any) -> tuple[Any, Any]:
         value, tangent, *aux = jvp(function, primals, problem.as_tuple(tangents), has_aux, config=config)
@@ -87,9 +95,11 @@ def prepare_jacobian_cache(
     static_argnums: Argnums = (),
     has_aux: bool = False,
     config: Config | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    static_argnames: str | Sequence[str] = (),
 ) -> PreparedCache:
     """``cache(*args)`` gives ``value, jacobian``, by whichever mode needs fewer passes."""
-    problem = _Problem(f, args, argnums, static_argnums, has_aux, config)
+    problem = _Problem(f, args, argnums, static_argnums, has_aux, config, kwargs, static_argnames)
     inputs, outputs = jax.tree.leaves(problem.primal_specs), jax.tree.leaves(problem.result_specs())
     # Forward mode needs real inputs, and reverse mode real outputs.
     forward = _all_real(inputs) and (not _all_real(outputs) or _size(inputs) < _size(outputs))
@@ -110,9 +120,11 @@ def prepare_hvp_cache(
     static_argnums: Argnums = (),
     has_aux: bool = False,
     config: Config | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    static_argnames: str | Sequence[str] = (),
 ) -> PreparedCache:
     """``cache(vector, *args)`` gives ``value, gradient, hvp`` of a scalar function."""
-    problem = _Problem(f, args, argnums, static_argnums, has_aux, config)
+    problem = _Problem(f, args, argnums, static_argnums, has_aux, config, kwargs, static_argnames)
 
     def hvp(function: Function, primals: Sequence[Any], vector: Any) -> tuple[Any, Any, Any]:
         first = problem.gradient_then_value(function)
@@ -130,9 +142,11 @@ def prepare_hessian_cache(
     static_argnums: Argnums = (),
     has_aux: bool = False,
     config: Config | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    static_argnames: str | Sequence[str] = (),
 ) -> PreparedCache:
     """``cache(*args)`` gives ``value, gradient, hessian`` of a scalar function."""
-    problem = _Problem(f, args, argnums, static_argnums, has_aux, config)
+    problem = _Problem(f, args, argnums, static_argnums, has_aux, config, kwargs, static_argnames)
 
     def hessian(function: Function, primals: Sequence[Any]) -> tuple[Any, Any, Any]:
         first = problem.gradient_then_value(function)
@@ -146,16 +160,33 @@ class _Problem:
     """A function and its arguments, seen as a function of the arrays and numbers at ``argnums`` alone."""
 
     def __init__(
-        self, f: Function, args: Sequence[Any], argnums: Argnums, static: Argnums, has_aux: bool, config: Config | None
+        self,
+        f: Function,
+        args: Sequence[Any],
+        argnums: Argnums,
+        static: Argnums,
+        has_aux: bool,
+        config: Config | None,
+        kwargs: Mapping[str, Any] | None,
+        static_names: str | Sequence[str],
     ) -> None:
         arguments.require_callable(f)
-        self.f, self.args, self.has_aux, self.config = f, args, has_aux, resolve(config)
+        self.has_aux, self.config, self.name = has_aux, resolve(config), arguments.name_of(f)
         self.argnums = arguments.as_argnums(argnums)
-        chosen = arguments.positions(self.argnums, len(args))
+        self.chosen = chosen = arguments.positions(self.argnums, len(args))
         self.static = arguments.positions(arguments.as_argnums(static, "static_argnums"), len(args), "static_argnums")
         if overlap := sorted(set(chosen) & set(self.static)):
             raise ValueError(f"Argument {overlap[0]} is in both argnums and static_argnums, but cannot be both.")
-        self.names = _argument_names(f, len(args))
+        # From here on, the keyword arguments are more positional ones.
+        count, kwargs = len(args), arguments.keywords(kwargs)
+        self.keywords, self.names = list(kwargs), [*_argument_names(f, count), *kwargs]
+        for name in [static_names] if isinstance(static_names, str) else static_names:
+            if name not in kwargs:
+                raise ValueError(f"static_argnames names {name!r}, which is not among the kwargs, {self.keywords}.")
+            self.static.append(count + self.keywords.index(name))
+        self.f = lambda *given: f(*given[:count], **dict(zip(self.keywords, given[count:])))
+        self.f.__name__ = self.name
+        self.args = args = (*args, *kwargs.values())
         self.signature = CallSignature(args, self.names, self.static)
         self.primal_specs = tuple(self.signature.dynamic_specs()[position] for position in chosen)
 
@@ -168,10 +199,10 @@ class _Problem:
         def derivative(*args: Any) -> Any:
             return derive(*self._restricted(args[count:]), *args[:count])
 
-        return PreparedCache(f"{title} cache of {arguments.name_of(self.f)}", derivative, signature, self.config)
+        return PreparedCache(f"{title} cache of {self.name}", derivative, signature, self.keywords, self.config)
 
     def _restricted(self, args: Sequence[Any]) -> tuple[Function, tuple[Any, ...]]:
-        return of_dynamic_leaves(*arguments.choose(self.f, self.argnums, args, {}))
+        return of_dynamic_leaves(*arguments.choose(self.f, self.chosen, args, {}))
 
     def result_specs(self) -> Any:
         def value(*dynamic: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The JAX primitive behind ``mj.primitive`` and ``mj.differentiable``: a call that this engine differentiates."""
+"""The JAX primitive behind ``mj.primitive``, ``mj.differentiable`` and ``mj.jit``: a call that is ours to derive."""
 
 import dataclasses
 import functools
@@ -10,15 +10,16 @@ import jax
 from jax.interpreters import batching, mlir
 from jax.tree_util import PyTreeDef
 
-from .. import _compat
+from .. import _compat, pipeline
 from .._compat import Jaxpr
 from ..ad.activity import dependencies
 from ..ad.context import Context
-from ..ad.registry import BUILT_IN, TARGET_PARAM, Rule, register
+from ..ad.registry import BUILT_IN, OWNER_PARAM, Rule, register
 from ..ad.site import Site
-from ..config import Config
+from ..config import Config, resolve
 from ..ir.program import Op, Program
 from ..ir.read import program_of
+from ..target import lowering_target
 from .batching import Batching, ignores_axis
 
 call_p = _compat.Primitive("mooncake_call")
@@ -42,6 +43,7 @@ class Call:
     closed_over: tuple[weakref.ref[Any], ...] = dataclasses.field(default=(), compare=False)
     batchings: tuple[Batching, ...] = ()  # the vmaps around it, innermost first
     config: Config | None = None
+    is_optimised: bool = False  # by the pipeline, when it is lowered
     transient: bool = True  # traced anew for every call, so that nothing built for it is worth keeping
 
     def __repr__(self) -> str:
@@ -76,10 +78,25 @@ call_p.def_effectful_abstract_eval(lambda *avals, jaxpr, **_: (jaxpr.out_avals, 
 mlir.register_lowering(call_p, mlir.lower_fun(lambda *args, jaxpr, **_: _evaluate(jaxpr, *args)))
 
 
+def _lower_for_cpu(context: Any, *operands: Any, jaxpr: Jaxpr, call: Call, **_: Any) -> Any:
+    """Only now is the target known, and by now any derivative has seen the function as it was written."""
+
+    def compute(*args: Any) -> Sequence[Any]:
+        if not call.is_optimised:
+            return _evaluate(jaxpr, *args)
+        under = Context(resolve(call.config), lowering_target(context, "cpu"), pipeline.SWEEPS)
+        return pipeline.optimised(program_of(jaxpr), under).run(*args)
+
+    return mlir.lower_fun(compute)(context, *operands)
+
+
+mlir.register_lowering(call_p, _lower_for_cpu, platform="cpu")
+
+
 def _batch(axis: Any, args: Sequence[Any], dims: Sequence[Any], *, jaxpr: Jaxpr, call: Call, **target: Any) -> Any:
     if ignores_axis(axis, dims, jaxpr.effects):
         return call_p.bind(*args, jaxpr=jaxpr, call=call, **target), [None] * len(jaxpr.out_avals)
-    if target and (results := target[TARGET_PARAM].call_on_batch(call, axis, args, dims)) is not None:
+    if target and (results := target[OWNER_PARAM].call_on_batch(call, axis, args, dims)) is not None:
         return results, [0] * len(results)
     batched, out_dims = _compat.batch_jaxpr(jaxpr, axis, dims)
     call = dataclasses.replace(call, batchings=(*call.batchings, Batching(axis, tuple(dims), tuple(out_dims))))

@@ -12,16 +12,24 @@ import numpy as np
 from .. import _compat
 from ..config import Config
 from ..debug.watch import reported
+from ..errors import CacheMismatchError
+from ..target import compiling_for, target_of
 from .signatures import CallSignature
-from .traced import for_platform, platform_of
 
 
 class PreparedCache:
     """A derivative that was traced, built and compiled once, for one signature. Call it like a function."""
 
-    def __init__(self, title: str, function: Callable[..., Any], signature: CallSignature, config: Config) -> None:
+    def __init__(
+        self,
+        title: str,
+        function: Callable[..., Any],
+        signature: CallSignature,
+        keywords: Sequence[str],
+        config: Config,
+    ) -> None:
         started = time.perf_counter()
-        self._title, self._signature, self._config = title, signature, config
+        self._title, self._signature, self._keywords, self._config = title, signature, keywords, config
         self._plain_results: dict[int, Any] = {}  # by position, the leaves of the result that are not arrays
         specs = signature.dynamic_specs()
 
@@ -30,7 +38,7 @@ class PreparedCache:
             self._plain_results = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, jax.Array)}
             return self._result_tree.unflatten([None if i in self._plain_results else x for i, x in enumerate(leaves)])
 
-        with for_platform(platform_of(jax.tree.leaves(specs))):
+        with compiling_for(target_of(jax.tree.leaves(specs))):
             self._traced = jax.jit(derivative).trace(*specs)
         self._buffers: _Buffers | None = None
         if config.reuse_buffers:
@@ -44,7 +52,14 @@ class PreparedCache:
         self._direct = None if needs_python else _compat.direct_call(self._compiled)
         self._seconds = time.perf_counter() - started
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or self._keywords:
+            if kwargs.keys() != set(self._keywords):
+                raise CacheMismatchError(
+                    f"This cache was prepared with the keyword arguments {self._keywords}, but got {list(kwargs)}. "
+                    "Give examples of the function's keyword arguments as kwargs={...} when preparing it."
+                )
+            args = (*args, *map(kwargs.get, self._keywords))
         if self._direct is not None and _compat.is_top_level():
             # The executable checks its arguments faster than Python can. Our checks only say what is wrong.
             try:

@@ -1,4 +1,4 @@
-"""``mj.differentiable``: a function whose derivative this engine supplies, whoever asks for it."""
+"""``mj.differentiable`` and ``mj.jit``: a whole function as one op, which this engine derives or optimises."""
 
 import functools
 import sys
@@ -25,9 +25,24 @@ def differentiable(f: Callable[P, R], config: Config | None = None) -> Callable[
     ``f`` may take and return anything, and close over traced values. With no ``config`` it takes that of an
     enclosing transform of this package, if there is one.
     """
+    return _one_op(f, config, is_optimised=False)
+
+
+def jit(f: Callable[..., Any] | None = None, config: Config | None = None, **options: Any) -> Any:
+    """``jax.jit(f, **options)``, with this package's optimiser and kernels applied to all of ``f``.
+
+    ``f`` need hold no derivative: it may be a simulation, an evaluation pass or a whole training step. A derivative of
+    the result is this engine's, as for ``differentiable``. Without ``f``, this returns a decorator.
+    """
+    if f is None:
+        return functools.partial(jit, config=config, **options)
+    return jax.jit(_one_op(f, config, is_optimised=True), **options)
+
+
+def _one_op(f: Callable[P, R], config: Config | None, is_optimised: bool) -> Callable[P, R]:
     arguments.require_callable(f)
     resolve(config)
-    call = Call(arguments.name_of(f), config=config)
+    call = Call(arguments.name_of(f), config=config, is_optimised=is_optimised)
 
     @_compat.api_boundary
     def function(*args: P.args, **kwargs: P.kwargs) -> R:

@@ -1,9 +1,10 @@
 """``mj.explain``: which rule each operation got, why not a faster one, and where the memory goes."""
 
+import collections
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -11,15 +12,20 @@ import numpy as np
 
 from .. import _compat
 from ..ad.bridge import BORROWED
-from ..ad.derivatives import Adjoint, Choice, Step
+from ..ad.derivatives import SWEPT, Adjoint, Choice, Log, Snapshot, decisions
 from ..ad.registry import label
 from ..config import Config, resolve
-from ..ir.program import Program, nbytes
+from ..ir.printing import printed
+from ..ir.program import Op, Program
+from ..ir.rewriter import Remark
+from ..ir.types import nbytes
+from ..target import Target, compiling_for, target_of
 from . import arguments
 from .arguments import Argnums
 from .compiled import in_units
+from .coverage import coverage, every_log
 from .signatures import of_dynamic_leaves
-from .traced import Traced, for_platform, platform_of
+from .traced import Traced
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,16 +48,44 @@ class Report:
         rows: a ``Row`` for each operation, in the order of the forward pass.
         borrowed: the names of the primitives whose rule came from JAX.
         saved_bytes: what the forward pass keeps for the reverse pass, beyond the arguments.
+        rewrites: by the name of each pattern, how many times it was applied.
+        near_misses: for code that a pattern almost took, ``"pattern at file:line: reason"``.
+        coverage: the shares of the function's arithmetic in ``"fast rules"``, ``"matrix products"`` and ``"the rest"``.
+        stages: the names that ``after`` takes.
         forward: a jaxpr from the arrays that it reads, differentiated ones last, to the outputs and what is saved.
         reverse: a jaxpr from what the reverse pass reads, ending with the outputs' cotangents, to the gradients.
     """
 
-    def __init__(self, name: str, adjoint: Adjoint, platform: str, config: Config) -> None:
-        self._name, self._platform, self._config = name, platform, config
-        self.rows = list(_rows(adjoint.steps, 0, set()))
-        self.borrowed = sorted({label(step.op) for step in _every_step(adjoint.steps) if step.choice.rule == BORROWED})
+    def __init__(self, name: str, adjoint: Adjoint, target: Target, config: Config) -> None:
+        self._name, self._target, self._config, self._adjoint = name, target, config, adjoint
+        self.rows = list(_rows(adjoint.log, 0, set()))
+        entries = [entry for _, log in every_log(adjoint.log) for entry in log]
+        self.borrowed = sorted({label(each.op) for each in decisions(entries) if each.choice.rule == BORROWED})
         self.saved_bytes = sum(nbytes(var.aval) for var in adjoint.saved)
-        self._adjoint = adjoint
+        self._remarks = [entry for entry in entries if isinstance(entry, Remark) and not entry.inner]
+        self.rewrites = dict(collections.Counter(each.pattern.name for each in self._remarks if each.is_applied))
+        self.near_misses = self._notes(is_applied=False)
+        self.coverage = coverage(adjoint.log)
+        self.stages = list(dict.fromkeys(entry.stage for entry in adjoint.log if isinstance(entry, Snapshot)))
+        self.stages.remove(SWEPT)
+
+    def after(self, stage: str) -> str:
+        """The program as one of the ``stages`` left it, and then those of its loops, branches and calls."""
+        if stage not in self.stages:
+            raise ValueError(f"There is no stage {stage!r}. This function went through: {', '.join(self.stages)}.")
+        parts = []
+        for op, log in every_log(self._adjoint.log):
+            found = [entry.program for entry in log if isinstance(entry, Snapshot) and entry.stage == stage]
+            if op is None and len(found) == 2:
+                parts += [f"# the {which} pass\n{printed(each)}" for which, each in zip(("forward", "reverse"), found)]
+            else:
+                title = self._name if op is None else f"inside {label(op)} at {_line(op)}"
+                parts += [f"# {title}\n{printed(program)}" for program in found]
+        return "\n\n".join(parts)
+
+    def _notes(self, is_applied: bool) -> list[str]:
+        found = (each for each in self._remarks if each.note and each.is_applied == is_applied)
+        return list(dict.fromkeys(f"{each.pattern.name} at {_line(each.op)}: {each.note}" for each in found))
 
     @functools.cached_property
     def forward(self) -> _compat.Jaxpr:
@@ -65,7 +99,7 @@ class Report:
         table = [("operation", "result", "source", "rule", "saved"), *map(_cells, self.rows)]
         widths = [max(map(len, column)) for column in zip(*table)]
         lines = [
-            f"Reverse mode of {self._name}, for {self._platform}"
+            f"Reverse mode of {self._name}, for {self._target}"
             + ("" if self._config.fast_rules else ", with fast rules off"),
             "",
         ]
@@ -78,67 +112,74 @@ class Report:
             each = (f"{row.operation} at {_short(row.source)} ({in_units(row.saved_bytes)})" for row in largest)
             lines.append(f"Reading the most: {', '.join(each)}.")
         lines.append(f"Borrowed from JAX: {', '.join(self.borrowed) or 'nothing'}.")
+        applied = (f"{name} ({count})" if count > 1 else name for name, count in self.rewrites.items())
+        lines += [
+            f"Rewrites: {', '.join(applied) or 'none'}.",
+            *(f"  - {note}" for note in self._notes(is_applied=True)),
+        ]
+        lines.append(f"Arithmetic: {', '.join(f'{share:.0%} in {kind}' for kind, share in self.coverage.items())}.")
+        lines += [f"Near misses:{'' if self.near_misses else ' none.'}", *(f"  - {miss}" for miss in self.near_misses)]
         return "\n".join(lines)
 
 
 @_compat.api_boundary
 def explain(
-    f: Callable[..., Any], *args: Any, argnums: Argnums = 0, has_aux: bool = False, config: Config | None = None
+    f: Callable[..., Any],
+    *args: Any,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    config: Config | None = None,
+    kwargs: Mapping[str, Any] | None = None,
 ) -> Report:
-    """Report how ``f`` would be differentiated in reverse under ``jit``, on the platform that ``args`` are on.
+    """Report how ``f(*args, **kwargs)`` would be differentiated in reverse under ``jit``, where the arguments are.
 
-    Nothing is compiled or run, so the arrays among ``args`` may be ``jax.ShapeDtypeStruct``s.
+    Nothing is compiled or run, so the arrays among the arguments may be ``jax.ShapeDtypeStruct``s.
     """
     arguments.require_callable(f)
     chosen, options = arguments.as_argnums(argnums), resolve(config)
-    leaves, tree = jax.tree.flatten(args)
+    leaves, tree = jax.tree.flatten((args, arguments.keywords(kwargs)))
     arrays = {
         i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, (jax.Array, np.ndarray, jax.ShapeDtypeStruct))
     }
-    platform, reports = platform_of(list(arrays.values())), []
+    target, reports = target_of(list(arrays.values())), []
 
     def derive(traced_arrays: dict[int, Any]) -> None:
         given = tree.unflatten([traced_arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
-        function, primals = of_dynamic_leaves(*arguments.choose(f, chosen, given, {}))
-        with for_platform(platform):
-            adjoint = Traced(function, primals, has_aux, options).fresh_adjoint(whole=True)
-        reports.append(Report(arguments.name_of(f), adjoint, platform, options))
+        function, primals = of_dynamic_leaves(*arguments.choose(f, chosen, *given))
+        with compiling_for(target):
+            traced = Traced(function, primals, has_aux, options)
+            traced.context = traced.context.replace(explains=True)
+            reports.append(Report(arguments.name_of(f), traced.fresh_adjoint(), target, options))
 
     jax.eval_shape(derive, arrays)
     return reports[0]
 
 
-def _rows(steps: Sequence[Step], depth: int, shown: set[Choice]) -> Iterator[Row]:
-    for step in steps:
-        op, choice = step.op, step.choice
-        # Under a custom rule, the inner steps are those of the rule rather than of the user's code.
+def _rows(log: Log, depth: int, shown: set[Choice]) -> Iterator[Row]:
+    for decision in decisions(log):
+        op, choice = decision.op, decision.choice
+        # Under a custom rule, the inner ops are those of the rule rather than of the user's code.
         is_custom = op.name.startswith("custom_") or (op.name == "mooncake_call" and choice.rule != "body")
-        inner = choice.inner if (op.has_jaxprs and not is_custom) or choice.rule == "body" else ()
+        inner = decisions(choice.inner) if (op.has_jaxprs and not is_custom) or choice.rule == "body" else ()
         notes = (
             *dict.fromkeys(choice.notes),
             *(["its operations are listed above"] if inner and choice in shown else []),
         )
         types = [var.aval.str_short(short_dtypes=True) for var in op.outputs]
         result = " ".join(types if len(types) <= 2 else [types[0], f"and {len(types) - 1} more"])
-        yield Row(label(op), result, _compat.user_line(op.source), choice.rule, step.saved_bytes, notes, depth)
+        yield Row(label(op), result, _compat.user_line(op.source), choice.rule, decision.saved_bytes, notes, depth)
         if choice not in shown:
             shown.add(choice)
             yield from _rows(inner, depth + 1, shown)
 
 
-def _every_step(steps: Sequence[Step]) -> Iterator[Step]:
-    pending, seen = list(steps), set()
-    while pending:
-        step = pending.pop()
-        yield step
-        if step.choice not in seen:
-            seen.add(step.choice)
-            pending.extend(step.choice.inner)
-
-
 def _cells(row: Row) -> tuple[str, ...]:
     saved = in_units(row.saved_bytes) if row.saved_bytes else ""
     return "  " * row.depth + row.operation, row.result, _short(row.source), row.rule, saved
+
+
+def _line(op: Op) -> str:
+    return _short(_compat.user_line(op.source))
 
 
 def _short(source: str | None) -> str:

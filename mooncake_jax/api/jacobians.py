@@ -11,9 +11,10 @@ import numpy as np
 from jax import lax
 
 from .. import _compat
-from ..ad.cotangents import is_differentiable, zero_tangent
+from ..ad.cotangents import zero_tangent
 from ..config import Config, resolve
 from ..debug.watch import reported
+from ..ir.types import is_differentiable
 from . import arguments
 from .arguments import Argnums
 from .transforms import linearize, vjp, wraps

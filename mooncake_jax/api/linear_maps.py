@@ -7,12 +7,11 @@ from typing import Any
 import jax
 from jax.tree_util import PyTreeDef
 
-from .. import _compat
+from .. import _compat, pipeline
 from .._compat import Aval
-from ..ad.cotangents import vary_like, zeros
-from ..ad.reverse import derive_adjoint
 from ..debug.watch import Watch
 from ..ir.program import Program, dependents, free_variables, prune
+from ..ir.types import vary_like, zeros
 from ..rules.control.checkpoint import with_policies_applied
 from . import arguments
 from .residuals import with_consts_as_residuals
@@ -128,6 +127,6 @@ def _transposed_pullback(traced: Traced) -> _Linearized:
     outputs, residuals = adjoint.run_forward(*traced.args)
     active = [False] * len(residuals) + [True] * len(adjoint.seeds)
     context = traced.context.replace(linear=True)
-    transposed = derive_adjoint(adjoint.reverse, active, adjoint.reverse.out_avals, context, dense=True)
+    transposed = pipeline.adjoint(adjoint.reverse, active, adjoint.reverse.out_avals, context)
     _, saved = transposed.run_forward(*residuals, *(zeros(var.aval) for var in adjoint.seeds))
     return outputs, transposed.reverse, saved, traced.wanted

@@ -13,8 +13,8 @@ import jax
 import numpy as np
 
 from .. import _compat
-from ..ad.context import RecentCache
-from ..ad.registry import TARGET_PARAM, Target
+from ..ad.registry import OWNER_PARAM, RuleOwner
+from ..ir.caches import RecentCache
 from ..ir.custom_calls import CustomCallTrace
 from . import arguments, under_jax  # noqa: F401  (gives the call its derivatives under JAX)
 from .call import Call, call_p
@@ -23,7 +23,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class Primitive(Target, Generic[P, R]):
+class Primitive(RuleOwner, Generic[P, R]):
     """What ``mj.primitive`` returns. Call it as the function that it wraps."""
 
     __name__: str
@@ -69,7 +69,7 @@ class Primitive(Target, Generic[P, R]):
             leaves = _compat.match_varying_axes(*leaves)
             avals = tuple(map(jax.typeof, leaves))
         jaxpr, call, closed_over = self._traced(tree, avals, statics)
-        results = call_p.bind(*closed_over, *leaves, jaxpr=jaxpr, call=call, **{TARGET_PARAM: self})
+        results = call_p.bind(*closed_over, *leaves, jaxpr=jaxpr, call=call, **{OWNER_PARAM: self})
         return call.out_tree.unflatten(results)
 
     def _split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

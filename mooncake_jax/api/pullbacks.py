@@ -11,10 +11,10 @@ from jax.tree_util import Partial, PyTreeDef
 from .. import _compat
 from .._compat import Aval, NotNeeded, NotSaveable
 from ..ad.context import Context
-from ..ad.cotangents import is_differentiable, vary_like, zeros
 from ..debug.watch import Watch
 from ..ir.logs import run_with_logs
 from ..ir.program import Program
+from ..ir.types import is_differentiable, vary_like, zeros
 from . import arguments
 from .residuals import with_consts_as_residuals
 from .traced import Traced, as_cotangents
@@ -216,7 +216,7 @@ class Pullback:
 
 def pulled_back(traced: Traced, saveable: Sequence[bool]) -> tuple[Sequence[Any], Pullback]:
     """The outputs and their pullback. ``saveable`` says which arguments it may hold."""
-    adjoint = traced.adjoint()
+    adjoint = traced.adjoint(for_pullback=True)
     outputs, residuals = adjoint.run_forward(*traced.args)
     outputs, watch = traced.watch().outputs(outputs)
     program, others = with_consts_as_residuals(adjoint.reverse, residuals[len(adjoint.kept) :], len(adjoint.kept))

@@ -9,8 +9,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from .. import _compat
-from ..ad.context import Context, RecentCache
-from ..ad.derivatives import Adjoint, Pushforward
+from ..ad.context import Context
+from ..ad.derivatives import Adjoint, Pushforward, ran_user_code
+from ..ir.caches import RecentCache
 from ..ir.fingerprint import IncomparableError, Key, contents, fingerprint
 from ..ir.groups import grouped
 from ..ir.program import Atom, Const, Program, Var
@@ -30,7 +31,7 @@ class _Entry:
     values: Sequence[bytes]
 
 
-def remembered(derive: Callable[[Program], D], program: Program, context: Context, request: Hashable) -> D:
+def reused(derive: Callable[[Program], D], program: Program, context: Context, request: Hashable) -> D:
     """``derive(program)``, fit only to be run. ``request`` tells apart the derivatives of one program."""
     # An enclosing transform would differentiate the result again, through rules that were not compared.
     if not _compat.is_top_level():
@@ -39,7 +40,7 @@ def remembered(derive: Callable[[Program], D], program: Program, context: Contex
         if len(program.ops) > _MOST_OPS:
             raise IncomparableError
         structure, consts = fingerprint(program)
-        key = Key(structure, request, context.key, context.platform, _compat.trace_context())
+        key = Key(structure, request, context.key, context.target.platform, _compat.trace_context())
     except (IncomparableError, TypeError):  # another library's primitive may have unhashable parameters
         return _changed(derive(program), grouped)
 
@@ -52,7 +53,7 @@ def remembered(derive: Callable[[Program], D], program: Program, context: Contex
     copies = {const: Const(const.aval, const.value) for const in consts}
     derived, consts = derive(program.renamed(copies)), list(copies.values())
     derivative = _changed(derived, grouped)
-    if any(step.choice.ran_user_code for step in derived.steps):  # it may read globals, which change
+    if ran_user_code(derived.log):  # it may read globals, which change
         return derivative
     inspected = [index for index, const in enumerate(consts) if const.was_read]
     try:
@@ -72,4 +73,4 @@ def _changed(derivative: Adjoint | Pushforward, change: Callable[[Program], Prog
     if isinstance(derivative, Pushforward):
         return Pushforward(change(derivative.program), derivative.active)
     forward, reverse = change(derivative.forward), change(derivative.reverse)
-    return dataclasses.replace(derivative, forward=forward, reverse=reverse, steps=())
+    return dataclasses.replace(derivative, forward=forward, reverse=reverse, log=())

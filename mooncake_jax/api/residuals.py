@@ -7,12 +7,10 @@ from typing import Any
 import jax
 
 from .. import _compat
-from ..ad.derivatives import Adjoint
+from ..ad.derivatives import Adjoint, decisions
 from ..ir.program import Atom, Const, Op, Program
-from ..ir.traits import is_elementwise
+from ..ir.traits import CHECKPOINTS, RECODINGS, is_cheap_elementwise
 
-# These change how a value is stored, so what they read is as good as saved itself.
-_RECODINGS = ("convert_element_type", "copy", "name", "reduce_precision")
 _DEAR_SLOPES = ("cos", "cosh", "digamma", "pow", "sin", "sinh")
 
 
@@ -32,7 +30,7 @@ def saving_slopes(adjoint: Adjoint) -> Adjoint:
 
     JAX does, and a program may count on that to drop the argument from ``args_res`` for good.
     """
-    if not adjoint.kept or any(step.op.name == "remat2" for step in adjoint.steps):
+    if not adjoint.kept or any(decision.op.name in CHECKPOINTS for decision in decisions(adjoint.log)):
         return adjoint
     readers: dict[Atom, list[Op]] = collections.defaultdict(list)
     for op in adjoint.reverse.ops:
@@ -41,7 +39,7 @@ def saving_slopes(adjoint: Adjoint) -> Adjoint:
 
     def is_slope_of(op: Op, argument: Atom) -> bool:
         is_alone = all(atom is argument or (isinstance(atom, Const) and not atom.aval.shape) for atom in op.inputs)
-        return is_alone and (op.name in _DEAR_SLOPES or (is_elementwise(op) and op.name not in _RECODINGS))
+        return is_alone and (op.name in _DEAR_SLOPES or (is_cheap_elementwise(op) and op.name not in RECODINGS))
 
     kept = adjoint.residuals[: len(adjoint.kept)]
     moved = {readers[var][0]: None for var in kept if len(readers[var]) == 1 and is_slope_of(readers[var][0], var)}
@@ -49,4 +47,4 @@ def saving_slopes(adjoint: Adjoint) -> Adjoint:
         return adjoint
     forward = Program(adjoint.forward.inputs, [*adjoint.forward.ops, *moved], adjoint.outputs)
     ops = [op for op in adjoint.reverse.ops if op not in moved]
-    return Adjoint.assemble(forward, adjoint.seeds, ops, adjoint.cotangents, adjoint.steps)
+    return Adjoint.assemble(forward, adjoint.seeds, ops, adjoint.cotangents, adjoint.log)

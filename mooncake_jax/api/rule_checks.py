@@ -10,7 +10,7 @@ from jax.tree_util import PyTreeDef, keystr
 from .. import _compat
 from .._compat import Aval
 from ..ad.contract import Checker, describe
-from ..ad.cotangents import is_differentiable
+from ..ir.types import is_differentiable
 
 
 def result_leaves(check: Checker, result: Any, tree: PyTreeDef, avals: Sequence[Aval]) -> list[Any]:

@@ -14,12 +14,12 @@ from typing import Any, TypeVar
 
 from .. import _compat
 from ..ad.bridge import borrowed_rule
-from ..ad.context import RecentCache
 from ..ad.contract import describe
 from ..ad.define import zero_rule
-from ..ad.registry import BUILT_IN, GLOBAL, TARGET_PARAM, Mode, Rule, RuleSet, register
+from ..ad.registry import BUILT_IN, GLOBAL, OWNER_PARAM, Mode, Rule, register
 from ..ad.site import Site
-from ..config import Config
+from ..config import Config, RuleSet
+from ..ir.caches import RecentCache
 from ..ir.stage import stage
 from . import arguments
 from .adapter import Adapter
@@ -178,7 +178,7 @@ class _Stages:
 
     def build(self, adapter: Adapter) -> tuple[Signature, Any]:
         site = adapter.site
-        platform = site.context.platform or "cpu"
+        platform = site.context.target.platform or "cpu"
         key = (adapter.key, platform, site.config)
         with self._lock:
             if (found := self._built.get(key)) is None:
@@ -201,7 +201,7 @@ class _BodySite(Site):
 
 
 def _borrow(builder: Callable[[Site], Any], site: Site) -> Any:
-    return builder(_BodySite(**vars(site)) if TARGET_PARAM in site.params else site)
+    return builder(_BodySite(**vars(site)) if OWNER_PARAM in site.params else site)
 
 
 def _checked(target: Any, rules: RuleSet | None) -> RuleSet:

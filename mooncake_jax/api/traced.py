@@ -1,52 +1,27 @@
 """One call of a user's function, traced: where pytrees end and the engine's flat programs begin."""
 
 import contextlib
-import contextvars
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.tree_util import keystr
 
-from .. import _compat
+from .. import _compat, pipeline
 from ..ad.context import Context
-from ..ad.cotangents import dense_form, is_differentiable, zero_cotangent, zero_tangent
+from ..ad.cotangents import dense_form, zero_cotangent, zero_tangent
 from ..ad.derivatives import Adjoint, Pushforward
-from ..ad.forward import derive_pushforward
-from ..ad.reverse import derive_adjoint
 from ..config import Config
 from ..debug.watch import Watch
 from ..ir.program import Program
 from ..ir.stage import stage_user_function
+from ..ir.types import is_differentiable
+from ..target import compiling_for, current_target, target_of
 from . import arguments
-from .recurring import remembered
+from .recurring import reused
 from .residuals import saving_slopes
-
-_known_platform: contextvars.ContextVar[str | None] = contextvars.ContextVar("platform", default=None)
-
-
-@contextlib.contextmanager
-def for_platform(platform: str | None) -> Iterator[None]:
-    """Promise that the derivative built next will be lowered for this platform only."""
-    token = _known_platform.set(platform)
-    try:
-        yield
-    finally:
-        _known_platform.reset(token)
-
-
-def platform_of(values: Sequence[Any]) -> str:
-    """The platform on which JAX would run an operation on these values."""
-    for value in values:
-        if isinstance(value, jax.Array) and not isinstance(value, _compat.Tracer) and not value.committed:
-            continue
-        sharding = None if isinstance(value, _compat.Tracer) else getattr(value, "sharding", None)
-        if sharding is not None and not isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
-            return next(iter(sharding.device_set)).platform
-    device = jax.config.jax_default_device
-    return jax.default_backend() if device is None else getattr(device, "platform", device)
 
 
 class Traced:
@@ -70,12 +45,12 @@ class Traced:
         # A pullback may keep its arguments, and the caller may write to a NumPy array afterwards.
         args = [x.copy() if isinstance(x, np.ndarray) else x for x in map(_compat.canonicalize_value, leaves)]
         self.has_aux = has_aux
-        platform = _known_platform.get()
+        target = current_target()
         # A jit inside the function may cache what it traces, and be lowered elsewhere later.
-        with for_platform(None):
+        with compiling_for(target.on(None)):
             staged = stage_user_function(self._flat(function), args, arguments.name_of(function))
         self.args = [arg[...] if index in self.refs else arg for index, arg in enumerate(args)]
-        self.context = Context(config, platform_of(self.args) if staged.eager else platform, staged.eager)
+        self.context = Context(config, target_of(self.args) if staged.eager else target, pipeline.SWEEPS, staged.eager)
         self.x64 = staged.x64
 
         program, count = staged.program, self.out_tree.num_leaves
@@ -110,29 +85,29 @@ class Traced:
 
         return flat
 
-    def fresh_adjoint(self, whole: bool = False) -> Adjoint:
+    def fresh_adjoint(self) -> Adjoint:
         """Its seeds are the cotangents of the floating-point outputs."""
         with self.precision():
-            return self._adjoint_of(self.program, whole)
+            return self._adjoint_of(self.program, for_pullback=False)
 
     def fresh_pushforward(self) -> Pushforward:
         return self._pushforward_of(self.program)
 
-    def adjoint(self, whole: bool = False) -> Adjoint:
+    def adjoint(self, for_pullback: bool = False) -> Adjoint:
         """As ``fresh_adjoint``, but fit only to be run: outside ``jit`` it may be reused, with its ops grouped."""
-        derive = functools.partial(self._adjoint_of, whole=whole)
-        return remembered(derive, self.program, self.context, ("reverse", whole, *self.active, *self.wanted))
+        derive = functools.partial(self._adjoint_of, for_pullback=for_pullback)
+        return reused(derive, self.program, self.context, ("reverse", for_pullback, *self.active, *self.wanted))
 
     def pushforward(self) -> Pushforward:
-        return remembered(self._pushforward_of, self.program, self.context, ("forward", *self.active, *self.wanted))
+        return reused(self._pushforward_of, self.program, self.context, ("forward", *self.active, *self.wanted))
 
-    def _adjoint_of(self, program: Program, whole: bool) -> Adjoint:
+    def _adjoint_of(self, program: Program, for_pullback: bool) -> Adjoint:
         forms = [dense_form(aval) if flag else None for aval, flag in zip(program.out_avals, self.wanted)]
-        adjoint = derive_adjoint(program, self.active, forms, self.context, dense=True, whole=whole)
-        return adjoint if whole else saving_slopes(adjoint)
+        adjoint = pipeline.adjoint(program, self.active, forms, self.context)
+        return saving_slopes(adjoint) if for_pullback else adjoint
 
     def _pushforward_of(self, program: Program) -> Pushforward:
-        return derive_pushforward(program, self.active, self.wanted, self.context)
+        return pipeline.pushforward(program, self.active, self.wanted, self.context)
 
     def watch(self, positions: Sequence[int] | None = None) -> Watch:
         """What checks the results, in debug mode. ``positions`` are those of the primals among the arguments."""

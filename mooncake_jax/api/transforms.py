@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from .. import _compat
-from ..ad.cotangents import dense_form, vary_like
+from ..ad.cotangents import dense_form
 from ..config import Config, resolve
 from ..ir.logs import run_with_logs
+from ..ir.types import vary_like
 from . import arguments
 from .arguments import Argnums
 from .linear_maps import linearized, store_tangents, tangent_seeds
@@ -54,7 +55,7 @@ def value_and_grad(
         arguments.require_outputs("grad", traced.out_avals, holomorphic=holomorphic)
 
         with traced.precision():
-            adjoint = traced.adjoint(whole=True)
+            adjoint = traced.adjoint()
             outputs, residuals = adjoint.run_forward(*traced.args)
             outputs, watch = traced.watch(arguments.positions(chosen, len(args))).outputs(outputs)
             seeds = [_one(dense_form(traced.out_avals[0]))]

@@ -12,15 +12,13 @@ from typing import Any
 import jax
 from jax.interpreters import ad, batching, mlir
 
-from .. import _compat
+from .. import _compat, pipeline
 from .._compat import Aval
 from ..ad.activity import active_variables
 from ..ad.context import Context
-from ..ad.cotangents import dense_form, is_differentiable, unmask, zero_tangent, zeros
+from ..ad.cotangents import dense_form, unmask, zero_tangent
 from ..ad.derivatives import Adjoint
-from ..ad.forward import derive_pushforward
-from ..ad.registry import BUILT_IN, TARGET_PARAM, Rule, register
-from ..ad.reverse import derive_adjoint
+from ..ad.registry import BUILT_IN, OWNER_PARAM, Rule, register
 from ..ad.site import Site
 from ..config import Config
 from ..debug.watch import Watch
@@ -29,9 +27,10 @@ from ..ir.lazy import is_eager
 from ..ir.program import Atom, Program, prune
 from ..ir.read import read
 from ..ir.stage import stage, x64_for
+from ..ir.types import is_differentiable, zeros
+from ..target import current_target, target_of
 from .batching import Batching, ignores_axis
 from .call import bind_program, call_p
-from .traced import platform_of
 from .zero_seeds import without_zero_terms
 
 linear_p = _compat.Primitive("mooncake_linear")
@@ -72,14 +71,12 @@ class _Derivative:
     @functools.cached_property
     def adjoint(self) -> Adjoint:
         forms = [dense_form(aval) if flag else None for aval, flag in zip(self.program.out_avals, self.wanted)]
-        # Scheduling the passes together leaves a pullback that cannot be transposed, as `push` may need with effects.
-        together = self.whole and not self.program.has_effects
-        return derive_adjoint(self.program, self.active, forms, self.context, dense=True, whole=together)
+        return pipeline.adjoint(self.program, self.active, forms, self.context)
 
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
         """The outputs, and the tangents of the wanted ones from those of the active inputs."""
         if self.context.eager and not any(isinstance(tangent, _compat.Tracer) for tangent in tangents):
-            pushforward = derive_pushforward(self.program, self.active, self.wanted, self.context)
+            pushforward = pipeline.pushforward(self.program, self.active, self.wanted, self.context)
             outputs, pushed = pushforward.split(self.run(pushforward.program, *primals, *tangents))
             outputs, watch = self._watch(primals).outputs(outputs)
             return outputs, self._filled(watch.tangents(pushed, tangents))
@@ -120,7 +117,7 @@ class _Derivative:
 
     def push(self, *operands: Any) -> Sequence[Any]:
         count = len(operands) - sum(self.active)
-        pushforward = derive_pushforward(self.program, self.active, self.wanted, self.context)
+        pushforward = pipeline.pushforward(self.program, self.active, self.wanted, self.context)
         program = _without_effects(pushforward.program, pushforward.program.outputs[len(self.wanted) :])
         if not program.has_effects:
             pushed = iter(program.run(*operands[: len(self.active)], *operands[count:]))
@@ -152,7 +149,7 @@ def _without_effects(program: Program, outputs: Sequence[Atom]) -> Program:
 def _transposed(program: Program, known: Sequence[Any], cotangents: Sequence[Any], context: Context) -> list[Any]:
     """The cotangents of the inputs that are ``None`` in ``known``, in which ``program`` is linear."""
     forms = [None if c is None else dense_form(aval) for c, aval in zip(cotangents, program.out_avals)]
-    adjoint = derive_adjoint(program, [x is None for x in known], forms, context.replace(linear=True), dense=True)
+    adjoint = pipeline.adjoint(program, [x is None for x in known], forms, context.replace(linear=True))
     args = [zeros(aval) if x is None else x for x, aval in zip(known, program.in_avals)]
     saved = _without_effects(adjoint.forward, adjoint.saved).run(*args)
     return adjoint.reverse.run(*(args[index] for index in adjoint.kept), *saved, *jax.tree.leaves(list(cotangents)))
@@ -160,11 +157,13 @@ def _transposed(program: Program, known: Sequence[Any], cotangents: Sequence[Any
 
 def _context(config: Config | None, values: Sequence[Any]) -> Context:
     eager = is_eager(_compat.current_trace())
-    return Context(config or Config(), platform_of(values) if eager else None, eager)
+    return Context(
+        config or Config(), target_of(values) if eager else current_target().on(None), pipeline.SWEEPS, eager
+    )
 
 
 def _as_program(primitive: Any, avals: Sequence[Aval], params: dict[str, Any], context: Context) -> Program:
-    if primitive is call_p and TARGET_PARAM not in params:
+    if primitive is call_p and OWNER_PARAM not in params:
         return read(params["jaxpr"], params["jaxpr"].consts, eager=context.eager)
     return stage(lambda *args: primitive.bind(*args, **params), *avals)[0]
 
@@ -175,7 +174,7 @@ def _jvp(primitive: Any, primals: Sequence[Any], tangents: Sequence[Any], **para
     active = [type(t) is not _compat.Zero and is_differentiable(aval) for t, aval in zip(tangents, avals)]
     context = _context(about.config, primals)
     program = _as_program(primitive, avals, params, context)
-    derivative = _Derivative(about.name, program, active, context, whole=TARGET_PARAM not in params)
+    derivative = _Derivative(about.name, program, active, context, whole=OWNER_PARAM not in params)
     if any(derivative.wanted):
         with x64_for(program):
             outputs, pushed = derivative.jvp(primals, _chosen(tangents, active))

@@ -12,10 +12,10 @@ from typing import Any
 from .. import _compat
 from ..ad.activity import active_variables
 from ..ad.context import Context
-from ..ad.cotangents import zeros
 from ..ir.program import Atom, Op, Program, rename, splice
 from ..ir.read import CPU_FORM, program_of
 from ..ir.stage import stage
+from ..ir.types import zeros
 
 
 def without_zero_terms(program: Program, zero: Sequence[bool], nonzero: Sequence[bool], context: Context) -> Program:

@@ -8,12 +8,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..ad.define import Partial, elementwise
-from ..ad.registry import built_in, pattern
+from ..ad.registry import built_in
 from ..ad.site import Site
+from ..ir.fused import fused
+from ..ir.graph import Graph
 from ..ir.program import Atom, Op
 from ..ir.read import program_of
-from ..ir.rewriter import Graph, Rewrite, fused, jax_function
-from ..ir.structure import behind, on_aligned_operands, operands, replayed_on_aligned, scalar_constant
+from ..ir.rewriter import Rewrite, pattern
+from ..ir.structure import behind, jax_function, on_aligned_operands, operands, replayed_on_aligned, scalar_constant
 from ..numerics.polynomials import horner
 from ..rules.elementary import LN2
 from ..rules.slopes import in_full_precision, jax_special, zero_with_no_slope
@@ -33,8 +35,8 @@ def _replace(source: str, *partials: Partial, value: Callable[..., Any] | None =
     elementwise(name, *partials)
 
 
-@pattern("custom_jvp_call", fast=False)
-def stock_function(op: Op, graph: Graph) -> Rewrite | None:
+@pattern("custom_jvp_call")
+def known_function(op: Op, graph: Graph) -> Rewrite | None:
     replacement = _REPLACEMENTS.get(jax_function(op) or "")
     if replacement is None or not jnp.issubdtype(dtype := op.outputs[0].aval.dtype, jnp.floating):
         return None
@@ -113,14 +115,14 @@ _BY_BODY = {_LOGSUMEXP, "numpy/lax_numpy.py:_i0", "scipy/special.py:zeta"}
 
 
 @built_in("forward", "custom_jvp_call")
-def stock_body_forward(site: Site) -> Callable[..., Any] | None:
+def jax_body_forward(site: Site) -> Callable[..., Any] | None:
     if jax_function(site.op) not in _BY_BODY:
         return None
     return site.pushforward(program_of(site.params["call_jaxpr"]), site.active, site.wanted).as_rule()
 
 
 @built_in("reverse", "custom_jvp_call", masks=True)
-def stock_body_reverse(site: Site) -> Callable[..., Any] | None:
+def jax_body_reverse(site: Site) -> Callable[..., Any] | None:
     if jax_function(site.op) not in _BY_BODY:
         return None
     return site.adjoint(program_of(site.params["call_jaxpr"]), site.active, site.cotangents or ()).as_rule()
@@ -149,7 +151,7 @@ def _is_shifted(exponent: Atom, summed: Op, graph: Graph) -> bool:
     return False
 
 
-@pattern("log", fast=False)
+@pattern("log")
 def log_of_exponentials(op: Op, graph: Graph) -> Rewrite | None:
     """A sum of exponentials of ``-inf`` is 0 however they move, so its logarithm is constant."""
     (total,) = op.inputs
@@ -181,7 +183,7 @@ def _weighted_exp(x: Any, weight: Any) -> Any:
 elementwise("weighted_exp", lambda t, y, x, weight: t * y, lambda t, y, x, weight: t * lax.exp(x))
 
 
-@pattern("custom_jvp_call", fast=False, early=True)
+@pattern("custom_jvp_call")
 def weighted_logsumexp(op: Op, graph: Graph) -> Rewrite | None:
     """In the newer JAX it is a call, which would hide from the next pattern how the weights were made."""
     if jax_function(op) != _LOGSUMEXP or not any(atom in graph.active for atom in op.inputs[1:]):
@@ -189,7 +191,7 @@ def weighted_logsumexp(op: Op, graph: Graph) -> Rewrite | None:
     return Rewrite(op.inputs, program_of(op.params["call_jaxpr"]).run)
 
 
-@pattern("mul", fast=False)
+@pattern("mul")
 def weighted_exponential(op: Op, graph: Graph) -> Rewrite | None:
     """``logsumexp`` hides the terms whose weight is zero, but they still have a slope in that weight.
 
@@ -224,7 +226,7 @@ _scaled_zero = fused("scaled_zero")(lambda x, power: x)
 elementwise("scaled_zero", lambda t, y, x, power: t * lax.pow(jnp.full_like(power, 2), power), None)
 
 
-@pattern("select_n", fast=False)
+@pattern("select_n")
 def ldexp_of_zero(op: Op, graph: Graph) -> Rewrite | None:
     """The older JAX's ``ldexp`` passes a zero through as it is, with slope 1."""
     x, (mantissa, scale) = op.inputs[-1], operands(op.inputs[1], graph, "mul")[:2]
@@ -263,7 +265,7 @@ def _near_zero(op: Op, x: Atom, series: Callable[[Any], Any]) -> Rewrite:
     return Rewrite([x, *op.inputs], function)
 
 
-@pattern("mul", fast=False)
+@pattern("mul")
 def unscaled_bessel(op: Op, graph: Graph) -> Rewrite | None:
     """``exp(|x|) * i0e(x)``, whose two kinks cancel."""
     scaled = graph.producer(op.inputs[1], "bessel_i0e", "bessel_i1e")
@@ -276,7 +278,7 @@ def unscaled_bessel(op: Op, graph: Graph) -> Rewrite | None:
     return _near_zero(op, scaled.inputs[0], lambda x: x * horner(x * x, I1_OVER_X_SERIES))
 
 
-@pattern("div", fast=False)
+@pattern("div")
 def sine_over_angle(op: Op, graph: Graph) -> Rewrite | None:
     """``sin(x) / x``, whose slope is otherwise the difference of two terms that grow as ``1 / x``."""
     sine, x = graph.producer(op.inputs[0], "sin"), op.inputs[1]

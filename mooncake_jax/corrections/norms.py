@@ -12,10 +12,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..ad.define import elementwise
-from ..ad.registry import pattern
+from ..ir.fused import fused
+from ..ir.graph import Graph
 from ..ir.program import Atom, Op
-from ..ir.rewriter import Graph, Rewrite, fused, jax_function
-from ..ir.structure import as_power, behind, is_same, on_aligned_operands, operands, scalar_constant
+from ..ir.rewriter import Rewrite, pattern
+from ..ir.structure import as_power, behind, is_same, jax_function, on_aligned_operands, operands, scalar_constant
 from ..rules.elementary import power_by_base, power_by_exponent
 from ..rules.slopes import unit_vector, zero_with_no_slope
 from .vanishing import vanishing_test
@@ -46,7 +47,7 @@ elementwise("root_of_squares", _root_slope, None)
 elementwise("power_of_squares", _power_slope, lambda t, y, x, p, at_tip: power_by_exponent(t, y, x, p), None)
 
 
-@pattern("sqrt", "cbrt", "pow", fast=False)
+@pattern("sqrt", "cbrt", "pow")
 def root_of_squares(op: Op, graph: Graph) -> Rewrite | None:
     base, exponent = op.inputs[0], as_power(op, graph)
     is_real = all(jnp.issubdtype(atom.aval.dtype, jnp.floating) for atom in op.inputs)
@@ -65,7 +66,7 @@ def root_of_squares(op: Op, graph: Graph) -> Rewrite | None:
 # ---- a power that undoes a root
 
 
-@pattern("square", "integer_pow", "pow", "mul", fast=False)
+@pattern("square", "integer_pow", "pow", "mul")
 def power_of_root(op: Op, graph: Graph) -> Rewrite | None:
     """At zero, ``sqrt(x)**4`` is differentiated as ``x**2``. Elsewhere it stays as it is written."""
     root = graph.producer(op.inputs[0], "sqrt", "cbrt", "abs")
@@ -92,15 +93,16 @@ _hypot = fused("hypot")(lambda a, b: jnp.hypot(a, b))
 elementwise("hypot", lambda t, y, a, b: t * unit_vector(a, b)[0], lambda t, y, a, b: t * unit_vector(a, b)[1])
 
 
-@pattern("custom_jvp_call", fast=False)
-def stock_hypot(op: Op, graph: Graph) -> Rewrite | None:
+@pattern("custom_jvp_call")
+def jax_hypot(op: Op, graph: Graph) -> Rewrite | None:
     """In the newer JAX, a function that returns the unit vector too."""
     if jax_function(op) != "lax/lax.py:hypot" or (aligned := on_aligned_operands(op, _hypot)) is None:
         return None
-    return Rewrite(op.inputs, lambda a, b: [aligned.function(a, b), *op.bind(a, b)[1:]])
+    hypot: Any = aligned.function
+    return Rewrite(op.inputs, lambda a, b: [hypot(a, b), *op.bind(a, b)[1:]])
 
 
-@pattern("select_n", fast=False, early=True)
+@pattern("select_n")
 def scaled_hypot(op: Op, graph: Graph) -> Rewrite | None:
     """``where(big == 0, big, big * sqrt(1 + (small / big)**2))``, which is ``hypot`` in the older JAX.
 

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..ir.graph import Graph
 from ..ir.program import Atom, Op, Program, Var, dependents
 from ..ir.read import CALLS, callee, program_of
-from ..ir.rewriter import Graph
 from ..ir.structure import as_power, scalar_constant
 
 # Bounds the search, so that building stays linear in the size of the program.

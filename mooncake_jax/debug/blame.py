@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ..ad.cotangents import is_differentiable
 from ..ir.program import Atom, Op
+from ..ir.types import is_differentiable
 
 Test = Callable[[Any], Any]
 

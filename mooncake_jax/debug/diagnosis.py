@@ -10,12 +10,12 @@ from .. import _compat
 from ..ad import registry
 from ..ad.context import Context
 from ..ad.cotangents import dense_form
-from ..ad.forward import derive_pushforward
-from ..ad.reverse import derive_adjoint
 from ..config import Config
 from ..errors import NonFiniteError
 from ..ir.program import Atom, Const, Op, Program, dependents, prune
-from ..ir.traits import is_elementwise
+from ..ir.traits import is_cheap_elementwise
+from ..pipeline import SWEEPS
+from ..target import Target
 from .blame import Element, Origin, is_non_finite, trace_back
 from .tape import CannotReplayError, Tape
 
@@ -66,18 +66,19 @@ class _Replay:
 
     def _run_pass(self) -> tuple[Sequence[Op], Sequence[Any]]:
         """Differentiate the tape and evaluate that. Gives the ops of both, and the pass's results."""
-        subject, program, context = self.subject, self.tape.program, Context(self.subject.config, "cpu")
+        subject, program = self.subject, self.tape.program
+        context = Context(subject.config, Target("cpu"), SWEEPS)
         if self.which == "forward":
             self.primal_ops = set(program.ops)
             return program.ops, [atom for atom, flag in zip(program.outputs, subject.wanted) if flag]
         ops: Sequence[Op]
         if self.which == "reverse":
             forms = [dense_form(aval) if flag else None for aval, flag in zip(program.out_avals, subject.wanted)]
-            adjoint = derive_adjoint(program, subject.active, forms, context, dense=True)
+            adjoint = SWEEPS.adjoint(program, subject.active, forms, context, dense=True)
             ops, results = [*adjoint.forward.ops, *adjoint.reverse.ops], adjoint.reverse.outputs
             given, outputs = adjoint.seeds, adjoint.outputs
         else:
-            pushforward = derive_pushforward(program, subject.active, subject.wanted, context)
+            pushforward = SWEEPS.pushforward(program, subject.active, subject.wanted, context)
             outputs, pushed = pushforward.split(pushforward.program.outputs)
             ops, results = pushforward.program.ops, [t for t, flag in zip(pushed, subject.wanted) if flag]
             given = pushforward.program.inputs[len(program.inputs) :]
@@ -132,7 +133,7 @@ class _Replay:
         text = f", {'which' if origin.op in self.primal_ops else 'whose derivative'} gave "
         text += _shown(self.tape.value(atom), index)
         place = self.tape.place(origin.op) if origin.op else None
-        if place is None or not is_elementwise(place.op) or place.op.outputs[0].aval.shape != atom.aval.shape:
+        if place is None or not is_cheap_elementwise(place.op) or place.op.outputs[0].aval.shape != atom.aval.shape:
             return text
         operands = (np.broadcast_to(self.tape.value(operand), atom.aval.shape) for operand in place.op.inputs)
         return f"{text} for the operands ({', '.join(str(operand.flat[index]) for operand in operands)})"

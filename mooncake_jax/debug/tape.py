@@ -17,6 +17,7 @@ from ..config import Config
 from ..ir.program import Atom, Const, Op, Program, Var, prune, splice
 from ..ir.read import CALLS, callee, program_of
 from ..ir.stage import stage
+from ..ir.traits import CHECKPOINTS
 
 _FAN = 32  # a stretch of this many iterations is unrolled, and a longer one is cut into this many
 _CROWDED = 10_000  # once the tape has this many ops, a loop is opened only if it holds the fault
@@ -46,7 +47,7 @@ class _Loop:
 
 
 class Tape:
-    """Every op on the tape has a name scope of its own, which the ops of its rule inherit: that is how they are placed."""
+    """Each op on the tape has a name scope of its own. The ops of its rule inherit that, and are placed by it."""
 
     def __init__(self, program: Program, args: Sequence[Any], config: Config) -> None:
         self._original, self._args, self._config = program, args, config
@@ -110,7 +111,7 @@ class Tape:
             return self._unroll(program_of(op.params["branches"][int(self.value(args[0]))]), args[1:])
         if op.name in CALLS:
             return self._call(op, callee(op.name, op.params), args)
-        if op.name in ("checkpoint", "remat2") or (op.name == "mooncake_call" and not _has_rules(op)):
+        if op.name in CHECKPOINTS or (op.name == "mooncake_call" and not _has_rules(op)):
             return self._call(op, op.params["jaxpr"], args)
         return self._record(op, args)
 
@@ -214,5 +215,5 @@ def _without_effects(program: Program) -> Program:
 
 
 def _has_rules(op: Op) -> bool:
-    target = op.params.get(registry.TARGET_PARAM)
+    target = op.params.get(registry.OWNER_PARAM)
     return op.params["call"].config is not None if target is None else bool(target.rules)

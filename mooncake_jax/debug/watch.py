@@ -12,10 +12,10 @@ from jax.interpreters import batching, mlir
 from jax.sharding import get_abstract_mesh
 
 from .. import _compat
-from ..ad.cotangents import is_differentiable
 from ..config import Config
 from ..errors import NonFiniteError
 from ..ir.program import Program
+from ..ir.types import is_differentiable
 from .blame import is_non_finite
 from .diagnosis import HEADLINE, Pass, Subject, diagnose
 

@@ -15,24 +15,10 @@ The function is continuous there, so within rounding of the kink either slope is
 import dataclasses
 from collections.abc import Collection, Iterable, Sequence
 
-import jax.numpy as jnp
-
 from .program import Atom, Op, Program, Var, dependents
-from .traits import PRODUCTS, inner_programs, is_elementwise, only_moves
-
-_COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
-_STEPS = frozenset(
-    [
-        *("floor", "ceil", "round", "sign", "rem", "sort", "top_k", "approx_top_k"),
-        *("select_and_gather_add", "select_and_scatter_add"),
-    ]
-)
-_SUMS = frozenset({"add", "add_any", "sub"})
-_NEVER_ROUND = frozenset({"abs", "neg", "max", "min", "clamp", "select_n", "name", "floor", "ceil", "round", "sign"})
-
-
-def _is_float(atom: Atom) -> bool:
-    return hasattr(atom.aval, "dtype") and jnp.issubdtype(atom.aval.dtype, jnp.inexact)
+from .read import inner_programs
+from .traits import COMPARISONS, DISCONTINUOUS, EXACT, MOVES, PRODUCTS, SUMS, is_cheap_elementwise
+from .types import is_float
 
 
 def _bodies(op: Op) -> list[Program]:
@@ -40,21 +26,21 @@ def _bodies(op: Op) -> list[Program]:
 
 
 def _rounds(op: Op) -> bool:
-    if not any(map(_is_float, op.outputs)):
+    if not any(map(is_float, op.outputs)):
         return False
     if op.body is not None or op.has_jaxprs:
         return any(_rounds(inner) for body in _bodies(op) for inner in body.ops)
     if op.name == "convert_element_type":  # XLA may leave out a narrowing, if the result is widened again
-        return _is_float(op.inputs[0]) and op.outputs[0].aval.dtype.itemsize < op.inputs[0].aval.dtype.itemsize
-    return not (only_moves(op) or op.name in _NEVER_ROUND)
+        return is_float(op.inputs[0]) and op.outputs[0].aval.dtype.itemsize < op.inputs[0].aval.dtype.itemsize
+    return op.name not in EXACT
 
 
 def _is_discrete(op: Op) -> bool:
     """Whether a change in the last bit of an operand can make its result jump."""
     if op.body is None and not op.has_jaxprs:
-        is_itself = op.name in _COMPARISONS and op.inputs[0] is op.inputs[1]  # a test for NaN
-        is_rounded = op.name in _STEPS or not all(map(_is_float, op.outputs))
-        return is_rounded and not is_itself and op.name != "is_finite" and any(map(_is_float, op.inputs))
+        is_itself = op.name in COMPARISONS and op.inputs[0] is op.inputs[1]  # a test for NaN
+        is_rounded = op.name in DISCONTINUOUS or not all(map(is_float, op.outputs))
+        return is_rounded and not is_itself and op.name != "is_finite" and any(map(is_float, op.inputs))
     return any(map(_has_discrete_op, _bodies(op)))
 
 
@@ -76,22 +62,22 @@ class Fusion:
         if Fusion not in program.memo:
             program.memo[Fusion] = found = Fusion(set(), set())
             for op in program.ops:
-                if is_elementwise(op) or only_moves(op):
+                if is_cheap_elementwise(op) or op.name in MOVES:
                     found._include(op)
         return program.memo[Fusion]
 
     def _include(self, op: Op) -> None:
-        floats = list(filter(_is_float, op.inputs))
+        floats = list(filter(is_float, op.inputs))
         is_rewritable = not self.rewritable.isdisjoint(floats)
-        if (is_rewritable and op.name in _SUMS) or not self.contracted.isdisjoint(floats):
+        if (is_rewritable and op.name in SUMS) or not self.contracted.isdisjoint(floats):
             self.contracted.update(op.outputs)
-        is_plain_sum = op.name in _SUMS and all(isinstance(atom, Var) for atom in op.inputs)
+        is_plain_sum = op.name in SUMS and all(isinstance(atom, Var) for atom in op.inputs)
         if is_rewritable or (_rounds(op) and not is_plain_sum and op.name != "convert_element_type"):
             self.rewritable.update(op.outputs)
 
     def is_repeatable(self, op: Op) -> bool:
         """Whether a copy of ``op`` gives the same bits from the same operands."""
-        if op.name in _SUMS and op.outputs[0].aval.dtype.itemsize >= 4:
+        if op.name in SUMS and op.outputs[0].aval.dtype.itemsize >= 4:
             return op.outputs[0] not in self.rewritable
         return not _rounds(op)
 
@@ -130,7 +116,7 @@ def _softmax_weights(program: Program) -> set[Atom]:
     weights: set[Atom] = set()
     for op in program.ops:
         is_softmax = any({"exp", "reduce_sum"} <= {inner.name for inner in body.ops} for body in _bodies(op))
-        is_derived = not weights.isdisjoint(op.inputs) and (op.name == "div" or only_moves(op))
+        is_derived = not weights.isdisjoint(op.inputs) and (op.name == "div" or op.name in MOVES)
         if is_softmax or is_derived or (op.name == "exp" and op.outputs[0] in summed):
             weights.update(op.outputs)
     return weights
@@ -159,7 +145,7 @@ class _Errors:
 
 
 def _may_cancel(op: Op) -> bool:
-    return op.name in _SUMS or op.body is not None or op.has_jaxprs
+    return op.name in SUMS or op.body is not None or op.has_jaxprs
 
 
 def _misread(reverse: Program, seeds: Sequence[Var], errors: _Errors) -> set[Atom]:
@@ -172,9 +158,9 @@ def _misread(reverse: Program, seeds: Sequence[Var], errors: _Errors) -> set[Ato
         own, seen = errors.reaching(op.inputs)
         if linear.isdisjoint(op.outputs):
             errors.record(op, own, seen)
-        elif not op.has_jaxprs and op.name not in _STEPS:
+        elif not op.has_jaxprs and op.name not in DISCONTINUOUS:
             continue
-        is_kink = op.name in _COMPARISONS and not variables.issuperset(op.inputs) and not own & seen
+        is_kink = op.name in COMPARISONS and not variables.issuperset(op.inputs) and not own & seen
         if own and ((_is_discrete(op) and not is_kink) or (own & seen and _may_cancel(op))):
             sensitive.add(op)
 

@@ -7,9 +7,10 @@ import jax
 import numpy as np
 
 from .. import _compat
-from .program import Atom, Const, Op, Program, nbytes
+from .program import Atom, Const, Op, Program
 from .read import program_of, read
-from .rewriter import jax_function
+from .structure import jax_function
+from .types import nbytes
 
 # Constants are compared by their bytes, which pays only for small ones.
 _LARGEST_CONSTANT = 1024

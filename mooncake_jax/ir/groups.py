@@ -12,11 +12,9 @@ from typing import Any
 
 import jax
 
-from .. import _compat
+from .. import _compat, tuning
 from .fingerprint import IncomparableError, Key, fingerprint
 from .program import Atom, Op, Program
-
-_FEWEST_OPS = 4
 
 
 @dataclasses.dataclass(eq=False)
@@ -37,7 +35,7 @@ def grouped(program: Program) -> Program:
         run = list(found)
         end += len(run)
         outputs = [var for op in run for var in op.outputs if last_use.get(var, 0) >= end]
-        joined = _joined(run, outputs) if origin is not None and len(run) >= _FEWEST_OPS else None
+        joined = _joined(run, outputs) if origin is not None and len(run) >= tuning.GROUP_LEAST_OPS else None
         ops.extend(run if joined is None else [joined])
     return Program(program.inputs, ops, program.outputs)
 

@@ -14,9 +14,8 @@ import numpy as np
 
 from .. import _compat
 from .custom_calls import CustomCallTrace
-
-# Ops whose real results carry no derivative, so that Python may take them as numbers.
-_FLAT = frozenset({"floor", "ceil", "round", "sign"})
+from .traits import ROUNDINGS, UNREPEATABLE
+from .types import is_differentiable
 
 
 class LazyTracer(_compat.JaxprTracer):
@@ -69,13 +68,24 @@ class LazyTracer(_compat.JaxprTracer):
 
 
 class LazyTrace(CustomCallTrace):
-    __slots__ = ("arguments", "eager", "finished", "known", "outer_scopes", "pending_args", "perturbed", "snapshots")
+    __slots__ = (
+        "arguments",
+        "copies",
+        "eager",
+        "finished",
+        "known",
+        "outer_scopes",
+        "pending_args",
+        "perturbed",
+        "snapshots",
+    )
 
     def know(self, args: Sequence[Any]) -> None:
         """Give the values of the arguments that are about to be made."""
         self.pending_args = list(reversed(args))
         self.arguments: dict[Any, Any] = {}
         self.known: dict[Any, Any] = {}  # what has been worked out from them
+        self.copies: dict[int, tuple[Any, Any]] = {}  # by id, each result that was left outside, and its copy here
         self.snapshots: dict[Any, np.ndarray] = {}
         self.perturbed: dict[Any, bool] = {}
         self.finished = False
@@ -85,6 +95,7 @@ class LazyTrace(CustomCallTrace):
     def finish(self) -> None:
         self.finished = True
         self.known.clear()
+        self.copies.clear()
         self.snapshots.clear()
 
     def new_arg(self, aval: Any, source_info: Any) -> Any:
@@ -120,11 +131,31 @@ class LazyTrace(CustomCallTrace):
                 return list(primitive.impl(*args, **params))
         if self._belongs_outside(primitive, args, params):
             with _compat.set_current_trace(self.parent_trace), _compat.inside_scopes(self.outer_scopes):
-                return primitive.bind(*args, **params)
+                results = primitive.bind(*args, **params)
+            if not self.eager:
+                self._record_copy(primitive, args, params, results if primitive.multiple_results else [results])
+            return results
         if self.eager and any(params.get("donated_invars", ())):  # the op may be run more than once
             params = {**params, "donated_invars": (False,) * len(params["donated_invars"])}
         results = super().process_primitive(primitive, args, params)
         return [*map(self._adopt, results)] if primitive.multiple_results else self._adopt(results)
+
+    def _record_copy(self, primitive: Any, args: Sequence[Any], params: Any, results: Sequence[Any]) -> None:
+        """Let the program compute for itself what was left outside, so that the pipeline sees the whole function.
+
+        The original serves only a value that the user's Python keeps, and is otherwise dead code.
+        """
+        avals = [jax.typeof(x) for x in (*args, *results)]
+        if primitive.name in UNREPEATABLE or not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
+            return
+        if not primitive.abstract_eval(*avals[: len(args)], **params)[1]:
+            operands = [self.to_jaxpr_tracer(arg, _compat.current_source()) for arg in args]
+            copies = super().process_primitive(primitive, operands, params)
+            pairs = zip(results, copies if primitive.multiple_results else [copies])
+            self.copies.update((id(pair[0]), pair) for pair in pairs if isinstance(pair[0], _compat.Tracer))
+
+    def to_jaxpr_tracer(self, x: Any, source_info: Any) -> Any:
+        return super().to_jaxpr_tracer(self.copies[id(x)][1] if id(x) in self.copies else x, source_info)
 
     def process_custom_jvp_call(self, *args: Any, **params: Any) -> Any:
         return self._at_once_if_constant(super().process_custom_jvp_call(*args, **params))
@@ -225,7 +256,7 @@ class LazyTrace(CustomCallTrace):
         stack, seen = [value] if self._owns(value) else [], set()
         while stack:
             top = stack.pop()
-            if not _is_inexact(top.aval):
+            if not is_differentiable(top.aval):
                 continue
             if self.is_source(top) if top.parent is None else self.perturbed.get(top.val):
                 if value.parent is not None:
@@ -245,19 +276,15 @@ def _evaluate(eqn: Any, operands: Iterable[Any]) -> Sequence[Any]:
     return results if eqn.primitive.multiple_results else [results]
 
 
-def _is_inexact(aval: Any) -> bool:
-    return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
-
-
 def _sloped_operands(eqn: Any, result: Any, depth: int = 0) -> Iterable[int]:
     """The operands from which one result of an equation may get a derivative."""
     name = eqn.primitive.name
-    if name == "stop_gradient" or (name in _FLAT and not jnp.issubdtype(result.aval.dtype, jnp.complexfloating)):
+    if name == "stop_gradient" or (name in ROUNDINGS and not jnp.issubdtype(result.aval.dtype, jnp.complexfloating)):
         return ()
     if name != "jit" or eqn.effects or depth > 1:  # shared calls, nested deeply, would take exponential time
         return range(len(eqn.invars))
     jaxpr = _compat.open_jaxpr(eqn.params["jaxpr"])
-    is_sloped = lambda atom: not isinstance(atom, _compat.Literal) and _is_inexact(atom.aval)
+    is_sloped = lambda atom: not isinstance(atom, _compat.Literal) and is_differentiable(atom.aval)
     reached = set(filter(is_sloped, [jaxpr.outvars[eqn.outvars.index(result)]]))
     for inner in reversed(jaxpr.eqns):
         for var in reached.intersection(inner.outvars):

@@ -1,28 +1,28 @@
-"""One description for ``scan`` and ``while``, and how activity flows round it."""
+"""One description for ``scan`` and ``while``, and the pieces that loops are built from."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
 from jax import lax
 
 from .. import _compat
-from ..ad.activity import bits, dependencies, union
-from ..ad.context import Context
-from ..ad.site import Site
+from .._compat import Aval
 from .program import Atom, Const, Op, Program, Var
 from .read import program_of
+from .scans import scan
 from .stage import stage
+from .traits import UNREPEATABLE, is_cheap_elementwise
+from .types import is_differentiable, placeholder
 
 T = TypeVar("T")
 
-LOOPS = ("scan", "while")
-# The parameter that lists the operands which a loop or a branch also returns, last. See `passing`.
-PASSES = "mooncake_passes"
+# Parameters that a pass adds, with `annotated`, for the rule of a loop or a branch to read.
+PASSES = "mooncake_passes"  # the positions of operands that it also returns, last: see `passes/loops/passing.py`
+RESERVED = "mooncake_reserved"  # the bytes of its `loop_memory` that were spent on what was moved out of it
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -66,42 +66,11 @@ class Loop:
         assert self.test is not None
         return self.test.run(*consts, *carry)[0]
 
-    def sources(self, context: Context) -> tuple[list[int], list[int]]:
-        """The operands that can reach each input of the body, and each output, after any number of steps."""
-        library_call = dependencies(self.body, context)
-        inputs = [1 << index for index in range(len(self.body.inputs))]
-        while True:
-            outputs = list(map(functools.cache(functools.partial(union, inputs)), library_call))
-            if all(found | inputs[index] == inputs[index] for index, found in zip(self.carried, outputs)):
-                return inputs, outputs
-            for index, found in zip(self.carried, outputs):
-                inputs[index] |= found
-
-    def activity(self, site: Site) -> list[bool]:
-        """The inputs of the body that lie between an active operand and a wanted output."""
-        inputs, outputs = self.sources(site.context)
-        carry, ys = self.split_outputs(site.wanted)
-        active, wanted = bits(site.active), union(inputs, bits(carry) << self.const_count)
-        wanted |= union(outputs, bits([*carry, *ys]))
-        return [bool(found & active and wanted >> index & 1) for index, found in enumerate(inputs)]
-
-    def tests_tangent(self, site: Site) -> bool:
-        """Whether, in a program that should be linear, the number of steps depends on the tangent."""
-        return bool(self._test_sources(site.context) & bits(site.active))
-
-    def _test_sources(self, context: Context) -> int:
-        if self.test is None or not context.linear:
-            return 0
-        return union(self.sources(context)[0], dependencies(self.test, context)[0])
-
-
-def loop_dependencies(op: Op, context: Context) -> list[int]:
-    loop = Loop.of(op)
-    inputs, outputs = loop.sources(context)
-    if loop.may_be_empty:
-        outputs[: loop.carry_count] = loop.split(inputs)[1]
-    deciding = loop._test_sources(context)
-    return [*(found | deciding for found in outputs), *(1 << index for index in op.params.get(PASSES, ()))]
+    def rebuilt(self, op: Op, step: Callable[..., Any], consts: Any, carry: Any, xs: Any) -> tuple[Any, Any]:
+        """The final carry and the ``ys`` of a loop like ``op``, whose body is ``step(carry, xs) -> (carry, ys)``."""
+        if self.test is None:
+            return scan(step, carry, xs, **{name: op.params[name] for name in ("length", "reverse", "unroll")})
+        return lax.while_loop(lambda carry: self.goes_on(consts, carry), lambda carry: step(carry, ())[0], carry), ()
 
 
 def _while(test: Program, body: Program, test_consts: int, body_consts: int) -> Loop:
@@ -145,7 +114,70 @@ def strides(body: Program, loop: Loop) -> dict[int, int]:
     return found
 
 
-def is_nested(site: Site) -> bool:
-    """Whether the op is in the body of a loop, which will keep once for each of its steps whatever this keeps."""
-    # A fast rule only restates its loop, with other ops around it.
-    return any(op.name in LOOPS and not rule.fast for op, rule in site.context.enclosing[:-1])
+def annotated(op: Op, **params: Any) -> Op:
+    """``op`` with parameters that JAX does not know. Its body, which is what runs, is the op without them."""
+    body = op.alone()
+    body = Program(body.inputs, body.ops, [*body.outputs, *(body.inputs[index] for index in params.get(PASSES, ()))])
+    outputs = [*op.outputs, *(Var(op.inputs[index].aval) for index in params.get(PASSES, ()))]
+    return dataclasses.replace(op, outputs=outputs, params={**op.params, **params}, body=body)
+
+
+def invariant_ops(program: Program, invariants: Any, allowed: Callable[[Op], bool] = lambda op: True) -> list[Op]:
+    """The pure ops that depend on no input but ``invariants``, among those ``allowed``."""
+    varying: set[Atom] = {*set(program.inputs).difference(invariants)}
+    found = []
+    for op in program.ops:
+        if varying.isdisjoint(op.inputs) and not op.has_effects and allowed(op):
+            found.append(op)
+        else:
+            varying.update(op.outputs)
+    return found
+
+
+def is_harmless(op: Op) -> bool:
+    """Whether a pure op may run although the loop that it was in never does: it cannot fail, or go on for ever."""
+    return is_cheap_elementwise(op) or not (op.has_jaxprs or op.name in UNREPEATABLE or op.body)
+
+
+def is_free(op: Op) -> bool:
+    """Whether ``op`` costs less inside a loop, where XLA fuses it away, than its result would in memory."""
+    is_index = all(not var.aval.shape and not is_differentiable(var.aval) for var in op.outputs)
+    return op.name in ("broadcast_in_dim", "iota") or (is_index and all(not atom.aval.shape for atom in op.inputs))
+
+
+def step_number(value: Any = 0) -> Any:
+    return jnp.asarray(value, jnp.result_type(int))
+
+
+def allocate(avals: Sequence[Aval], count: int) -> list[Any]:
+    return [placeholder(_compat.stacked_aval(aval.update(weak_type=False), count)) for aval in avals]
+
+
+def load(buffers: Sequence[Any], slot: Any) -> list[Any]:
+    return [lax.dynamic_index_in_dim(x, slot, keepdims=False, allow_negative_indices=False) for x in buffers]
+
+
+def store(buffers: Sequence[Any], slot: Any, values: Sequence[Any]) -> list[Any]:
+    pairs = zip(buffers, values, strict=True)
+    return [lax.dynamic_update_index_in_dim(x, value, slot, 0, allow_negative_indices=False) for x, value in pairs]
+
+
+def as_while(op: Op, loop: Loop) -> Program:
+    """A ``scan`` as a ``while`` that carries the ``ys``."""
+    length = loop.length
+
+    def restated(*operands: Any) -> list[Any]:
+        consts, carry, xs = loop.split(operands)
+
+        def step(state: Any) -> Any:
+            number, carry, ys = state
+            at = length - 1 - number if op.params["reverse"] else number
+            carry, new = loop.split_outputs(loop.body.run(*consts, *carry, *load(xs, at)))
+            return number + 1, carry, store(ys, at, new)
+
+        ys = [placeholder(_compat.stacked_aval(aval, length)) for aval in loop.split_outputs(loop.body.out_avals)[1]]
+        # With `<` for its test, it would be recognised as a scan again.
+        _, carry, ys = lax.while_loop(lambda state: state[0] != length, step, (step_number(), carry, ys))
+        return [*carry, *ys]
+
+    return stage(restated, *(atom.aval for atom in op.inputs), inline=False)[0]

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -75,8 +74,13 @@ class Op:
     @property
     def has_jaxprs(self) -> bool:
         """Whether it holds programs of its own, as calls, loops and branches do."""
-        groups = (value if isinstance(value, tuple) else (value,) for value in self.params.values())
-        return any(_compat.is_jaxpr(value) for group in groups for value in group)
+        return bool(_compat.inner_jaxprs(self))
+
+    @property
+    def signature(self) -> Hashable:
+        """All that it shares with any op that does the same to other values. Another library's may not hash."""
+        avals = tuple(atom.aval for atom in self.inputs)
+        return self.eqn.primitive, self.name, self.body, tuple(self.params.items()), self.eqn.ctx, avals
 
     @property
     def rule_source(self) -> Any:
@@ -87,6 +91,12 @@ class Op:
 
     def rewired(self, inputs: Sequence[Atom], outputs: Sequence[Var], source: _compat.SourceInfo = None) -> Op:
         return Op(self.name, inputs, outputs, self.params, source or self.source, self.eqn, self.body)
+
+    def alone(self, **params: Any) -> Program:
+        """The program of just this op, with these parameters changed."""
+        inputs, outputs = ([Var(atom.aval) for atom in atoms] for atoms in (self.inputs, self.outputs))
+        op = dataclasses.replace(self, inputs=inputs, outputs=outputs, params={**self.params, **params})
+        return Program(inputs, [op], outputs)
 
     def bind(self, *values: Any) -> Any:
         """Apply it to JAX values, in whatever trace is current. A single result comes bare."""
@@ -130,6 +140,10 @@ class Program:
     @property
     def has_effects(self) -> bool:
         return any(op.has_effects for op in self.ops)
+
+    @functools.cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset(op.name for op in self.ops)
 
     def run(self, *args: Any) -> list[Any]:
         """Replay on JAX values: at once on arrays, or into the current trace."""
@@ -232,17 +246,3 @@ def replace_ops(program: Program, replacement: Callable[[Op], Program | None]) -
         else:
             names.update(zip(op.outputs, splice(ops, other, renamed.inputs)))
     return Program(program.inputs, ops, [names.get(atom, atom) for atom in program.outputs]) if names else program
-
-
-def nbytes(aval: Aval) -> int:
-    """The size of a value of this type; 0 if its shape is symbolic or it is not an array."""
-    size = math.prod(getattr(aval, "shape", (0,)))
-    return size * aval.dtype.itemsize if isinstance(size, int) and size else 0
-
-
-def device_bytes(aval: Aval) -> int:
-    """As ``nbytes``, for one device's share. Only explicit sharding is known before compiling."""
-    if not nbytes(aval):
-        return 0
-    axes = jax.tree.leaves(aval.sharding.spec.partitions)
-    return nbytes(aval) // math.prod(aval.sharding.mesh.shape[axis] for axis in axes)

@@ -6,21 +6,16 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from .. import _compat
+from .. import _compat, tuning
 from .._compat import Eqn, Jaxpr
 from .program import Atom, Const, Op, Program, Var, splice
 from .refs import without_refs
 
-CPU_FORM = "mooncake_cpu_form"  # a call that is lowered in another form for a CPU: see `loops/older_xla.py`
+CPU_FORM = "mooncake_cpu_form"  # a call that is lowered in another form for a CPU: see `ops/loops.py`
 # The primitives that only call a jaxpr, and the parameter that holds it.
 CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "call": "call_jaxpr", "eval_jaxpr": "jaxpr", CPU_FORM: "jaxpr"}
-FUSED = "mooncake_fused"  # the primitive behind `patterns.fused`
+FUSED = "mooncake_fused"  # the primitive behind `fused.fused`
 
-# Inlining lets patterns see through calls. The limits keep nested, shared calls from unfolding exponentially.
-_SMALL_CALL = 64
-_SINGLE_USE_CALL = 2000
-# Outside jit an inlined call is replayed op by op, so only calls as small as `jnp.where` and `jnp.var` are inlined.
-_EAGER_CALL = 24
 
 _programs: weakref.WeakKeyDictionary[Jaxpr, Program] = weakref.WeakKeyDictionary()
 
@@ -58,7 +53,13 @@ def read(jaxpr: Jaxpr, consts: Sequence[Any], *, eager: bool = False, inline: bo
         called = callee(name, eqn.params)
         if not inline and not _is_jax_function(called):
             return False
-        limit = _EAGER_CALL if eager else _SINGLE_USE_CALL if uses[id(called)] == 1 else _SMALL_CALL
+        limit = (
+            tuning.INLINE_EAGER_OPS
+            if eager
+            else tuning.INLINE_SINGLE_OPS
+            if uses[id(called)] == 1
+            else tuning.INLINE_SHARED_OPS
+        )
         return len(called.eqns) <= limit and len(program_of(called).ops) <= limit
 
     ops: list[Op] = []
@@ -96,3 +97,8 @@ def _inline(ops: list[Op], eqn: Eqn, args: Sequence[Atom]) -> list[Atom]:
 
 def _is_jax_function(jaxpr: Jaxpr) -> bool:
     return _compat.defined_in_jax(_compat.open_jaxpr(jaxpr).debug_info) is not None
+
+
+def inner_programs(op: Op) -> list[Program]:
+    """The programs in an op's parameters."""
+    return [program_of(jaxpr) for jaxpr in _compat.inner_jaxprs(op)]

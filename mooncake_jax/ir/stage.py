@@ -1,6 +1,7 @@
 """Tracing a Python function into a program."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -25,6 +26,13 @@ def stage(function: Callable[..., Any], *avals: Any, inline: bool = True) -> tup
         return results
 
     return read(*without_refs(*_compat.trace_to_jaxpr(flat, leaves)), inline=inline), out_trees[0]
+
+
+@contextlib.contextmanager
+def any_promotion() -> Iterator[None]:
+    """Our formulas mix ranks and dtypes on purpose, whatever the user has chosen to forbid in their own code."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 def x64_for(program: Program) -> AbstractContextManager[None]:

@@ -1,4 +1,4 @@
-"""Small questions about a program's structure, for the patterns that mend derivatives at an edge."""
+"""Small questions about a program's structure, for patterns."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,9 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .. import _compat
+from .graph import Graph
 from .program import Atom, Const, Op, Program
 from .read import program_of
-from .rewriter import Graph, Rewrite
+from .rewriter import Rewrite
 
 
 def behind(atom: Atom, graph: Graph, *names: str) -> Atom:
@@ -106,3 +108,14 @@ def replayed_on_aligned(op: Op) -> Callable[[Any], Any]:
     body = program_of(op.params["call_jaxpr"])
     axes: Any = axes_in_result(body, body.inputs[0])
     return lambda x: op.bind(lax.transpose(x, list(axes)))
+
+
+def jax_function(op: Op) -> str | None:
+    """``"nn/functions.py:relu"`` and the like, if ``op`` calls a ``custom_jvp`` that is JAX's in body and rule."""
+    if op.name != "custom_jvp_call":
+        return None
+    body = _compat.defined_in_jax(_compat.open_jaxpr(op.params["call_jaxpr"]).debug_info)
+    if not body or not _compat.defined_in_jax(op.params["jvp_jaxpr_fun"].debug_info):
+        return None
+    # A user's `custom_jvp(relu)` with `defjvps` seems JAX's in body and rule too. It differs in calling relu.
+    return None if any(jax_function(inner) == body for inner in program_of(op.params["call_jaxpr"]).ops) else body

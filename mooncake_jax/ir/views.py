@@ -16,9 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..ad.cotangents import Cotangent, unmask, vary_like
+from .graph import Graph
 from .program import Atom, Op
-from .rewriter import Graph
+from .traits import SELECTS
+from .types import vary_like
 
 Axes = Sequence[int | None]
 
@@ -123,8 +124,8 @@ class Formula:
         """The expression for ``view``, as far back as ``opens`` allows. Its leaves are added to ``operands``."""
         view = view.source(graph)
         dtype = view.atom.aval.dtype
-        op = graph.producer(view.atom, *_UFUNCS, "rsqrt", "select_n", "convert_element_type")
-        many_cases = op is not None and op.name == "select_n" and len(op.inputs) != 3
+        op = graph.producer(view.atom, *_UFUNCS, "rsqrt", *SELECTS, "convert_element_type")
+        many_cases = op is not None and op.name in SELECTS and len(op.inputs) != 3
         if op is not None and not many_cases and depth < _DEEPEST_FORMULA and opens(view):
             count = len(operands)
             arguments = tuple(Formula.read(graph, each, operands, opens, depth + 1) for each in view.operands(op))
@@ -141,7 +142,7 @@ class Formula:
             return operands[self.index]
         arguments = [argument(*operands) for argument in self.arguments]
         xp: Any = np if all(isinstance(operand, np.ndarray) for operand in operands) else jnp
-        if self.name == "select_n":
+        if self.name in SELECTS:
             return xp.where(arguments[0], arguments[2], arguments[1])
         if self.name == "rsqrt":
             return 1 / np.sqrt(*arguments) if xp is np else lax.rsqrt(*arguments)
@@ -162,12 +163,6 @@ def deviation(graph: Graph, atom: Atom) -> tuple[Atom, View] | None:
 def broadcast_operand(value: Any, view: View, x: Any) -> Any:
     """The value of ``view`` as the kernels take it: with the rank of ``x``, whose shape is the frame."""
     return vary_like(arrange(jnp.asarray(value), view.axes, range(x.ndim)), jax.typeof(x))
-
-
-def with_axes_kept(cotangent: Cotangent, axes: Sequence[int]) -> tuple[Any, Any]:
-    """The value and the mask of a reduction's cotangent, in the frame of what was reduced."""
-    value, live = unmask(cotangent)
-    return lax.expand_dims(value, axes), None if live is None else lax.expand_dims(live, axes)
 
 
 def is_private(graph: Graph, atom: Atom) -> bool:

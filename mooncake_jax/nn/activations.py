@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from ..backends.xla_cpu.exponentials import decay, erfc, logistic, logistic_slope, tanh
+from ..ops.elementary import decay, erfc, logistic, logistic_slope, tanh
 from . import _checks
 from ._define import activation, unless
 

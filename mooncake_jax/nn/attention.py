@@ -184,26 +184,19 @@ def _weights(arrays: _Arrays, *, scale: float, is_causal: bool) -> Array:
 
 @built_in_primitive()
 def _attend(arrays: _Arrays, values: Array, *, scale: float, is_causal: bool) -> Array:
-    """In tiles on a CPU. Differentiation sees the formula, and the rule that recognises it uses the same tiles."""
-
-    def whole() -> Array:
+    """Differentiation sees the formula, which on a CPU the pipeline turns into the same kernel op."""
+    lengths = (*arrays.query.shape[2:], *values.shape[2:])
+    queries, depth, keys, value_depth = lengths
+    is_known = all(isinstance(n, int) for n in lengths) and 0 not in values.shape
+    if not is_known or not kernels.suits_tiles(queries, keys, max(depth, value_depth)):
         return _attend_whole(arrays, values, scale=scale, is_causal=is_causal)
-
-    def in_tiles() -> Array:
-        operands = _mask_operands(arrays, is_causal)
-        mask = None if all(operand is None for operand in operands) else _visible
-        scoring = kernels.Scoring(scale, mask, causal=is_causal, zero_if_all_masked=True)
-        dropout = () if arrays.kept is None else (arrays.kept, jnp.reshape(arrays.boost, (1, 1, 1, 1)))
-        inputs = kernels.Inputs(arrays.query, arrays.key, values, arrays.bias, dropout, operands)
-        return kernels.attention(inputs, scoring)[0]
-
-    *_, queries, depth = arrays.query.shape
-    keys = values.shape[2]
-    scores = math.prod(arrays.query.shape[:3]) * keys
-    is_masked = is_causal or arrays.mask is not None or arrays.bias is not None
-    if not kernels.is_worth_tiling(scores, queries, keys, max(depth, values.shape[3]), is_masked=is_masked):
-        return whole()
-    return lax.platform_dependent(cpu=in_tiles, default=whole)
+    operands = _mask_operands(arrays, is_causal)
+    mask = None if all(operand is None for operand in operands) else _visible
+    scoring = kernels.Scoring(scale, mask, causal=is_causal, zero_if_all_masked=True)
+    dropout = () if arrays.kept is None else (arrays.kept, jnp.reshape(arrays.boost, (1, 1, 1, 1)))
+    return kernels.attention(kernels.Inputs(arrays.query, arrays.key, values, arrays.bias, dropout, operands), scoring)[
+        0
+    ]
 
 
 @overlay(_attend, rules=BUILT_IN)

@@ -11,14 +11,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from .. import tuning
 from . import _checks
 from ._define import transposes
 from .padding import pad_reflect, pad_zeros
 
 __all__ = ["hamming_window", "hann_window", "istft", "melscale_filterbanks", "spectrogram", "stft"]
-
-# A frame that spans more hops than this is read by index, as a slice for each would be slow to compile.
-_MOST_SLICES = 16
 
 
 def hamming_window(
@@ -215,7 +213,7 @@ def _positions(count: int, size: int, hop: int) -> Array:
 def frame(x: Array, *, size: int, hop: int, length: int) -> Array:
     """``(..., length)`` as ``(..., frames, size)``. A frame is a few consecutive blocks of ``hop`` samples."""
     count, blocks = 1 + (length - size) // hop, -(-size // hop)
-    if blocks > _MOST_SLICES:
+    if blocks > tuning.FRAME_MOST_SLICES:
         return x.at[..., _positions(count, size, hop)].get(mode="promise_in_bounds")
     rows = _resized(x, (count + blocks - 1) * hop).reshape(*x.shape[:-1], count + blocks - 1, hop)
     return jnp.concatenate([rows[..., i : i + count, : size - i * hop] for i in range(blocks)], -1)
@@ -224,7 +222,7 @@ def frame(x: Array, *, size: int, hop: int, length: int) -> Array:
 def overlap_add(frames: Array, *, size: int, hop: int, length: int) -> Array:
     """The transpose of ``frame``."""
     (*batch, count, _), blocks = frames.shape, -(-size // hop)
-    if blocks > _MOST_SLICES:
+    if blocks > tuning.FRAME_MOST_SLICES:
         return jnp.zeros_like(frames, shape=(*batch, length)).at[..., _positions(count, size, hop)].add(frames)
     parts = [_resized(frames[..., i * hop : (i + 1) * hop], hop) for i in range(blocks)]
     rows = sum(_resized(part, count + blocks - 1, low=i, axis=-2) for i, part in enumerate(parts))

@@ -1,4 +1,4 @@
-"""Convolution, its transpose and its gradients, on the kernels that the rules for stock convolutions use.
+"""Convolution, its transpose and its gradients, on the kernels that the pipeline gives JAX's convolutions.
 
 Images are ``(batch, *spatial, channels)`` with 1 to 3 spatial axes, and filters ``(*window, in // groups, out)``.
 """

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from ..ad.registry import BUILT_IN
 from ..api.primitive import built_in_primitive
 from ..api.rules import frule
-from ..backends.xla_cpu.exponentials import decay
+from ..ops.elementary import decay
 from . import _checks
 
 __all__ = ["ctc_loss"]

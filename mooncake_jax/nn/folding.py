@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from .. import tuning
 from ..backends.xla_cpu.conv.formulation import pad_axes, total, window_rows
 from ..numerics.geometry import Axis, dilated
 from . import _checks
@@ -17,8 +18,6 @@ from ._define import transposes
 from .convolution import window_axes
 
 __all__ = ["fold", "unfold"]
-
-_MOST_TERMS = 27
 
 
 def unfold(x: ArrayLike, window: Axes, *, stride: Axes = 1, padding: Widths | str = 0, dilation: Axes = 1) -> Array:
@@ -75,7 +74,9 @@ def rows_as_windows(columns: Array, *, axes: tuple[Axis, ...]) -> Array:
     x = x.reshape(*x.shape[:-1], *windows, columns.shape[2] // math.prod(windows))
     # An axis at a time takes fewer terms, but keeps the partial sums in memory.
     indices = range(len(axes))
-    for group in [indices] if math.prod(windows) <= _MOST_TERMS else [[index] for index in reversed(indices)]:
+    for group in (
+        [indices] if math.prod(windows) <= tuning.FOLD_MOST_TERMS else [[index] for index in reversed(indices)]
+    ):
         taps = np.ndindex(*(windows[index] for index in group))
         x = total(_placed(x, {index: (axes[index], at) for index, at in zip(group, tap)}) for tap in taps)
     return x.astype(columns.dtype)

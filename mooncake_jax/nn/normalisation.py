@@ -190,7 +190,7 @@ class _Layer:
         average = functools.partial(jnp.mean, axis=axes, keepdims=True)
         mean = pool(average(self.x))
         # Without the barrier XLA would keep `x - mean` in memory, to share it with the last step.
-        return mean, pool(average(jnp.square(self.x - on_cpu(lax.optimization_barrier, mean))))
+        return mean, pool(average(jnp.square(self.x - on_cpu(mean, hint=lax.optimization_barrier))))
 
     def finish(self, mean: Array | None, variance: Array, scale: Array | None, bias: Array | None) -> Array:
         y = (self.x if mean is None else self.x - mean) * lax.rsqrt(

@@ -17,8 +17,8 @@ from jax.typing import ArrayLike
 from ..ad.registry import BUILT_IN
 from ..api.primitive import built_in_primitive
 from ..api.rules import overlay
-from ..numerics import windows as pooling
 from ..numerics.windows import Window
+from ..ops.pooling import plain_pool, pool
 from . import _checks
 from ._checks import Axes, Widths
 
@@ -46,7 +46,7 @@ def maxpool(
     x = _checks.real(where, "x", x)
     geometry = _window(where, x, window, stride, padding, dilation)
     _counts(where, geometry)
-    return _window_max(x, window=geometry)
+    return _pool(x, window=geometry, reducer=lax.max)
 
 
 def meanpool(
@@ -61,7 +61,7 @@ def meanpool(
     """The mean of each window. Padding counts as zeros, or not at all with ``count_include_pad=False``."""
     where, x = _checks.describe("meanpool", x=x), _checks.inexact(x)
     geometry = _window(where, x, window, stride, padding, dilation)
-    total = _window_sum(_checks.widened(x), window=geometry)
+    total = _pool(_checks.widened(x), window=geometry, reducer=lax.add)
     count = geometry.taps if count_include_pad else _counts(where, geometry).astype(total.dtype)
     return (total / count).astype(x.dtype)
 
@@ -73,7 +73,8 @@ def lpnormpool(x: ArrayLike, p: float, window: Axes, *, stride: Axes | None = No
     """
     where = _checks.describe("lpnormpool", x=x)
     x = _checks.real(where, "x", x)
-    return _lp_norm(where, x, p, functools.partial(_window_sum, window=_window(where, x, window, stride, padding, 1)))
+    geometry = _window(where, x, window, stride, padding, 1)
+    return _lp_norm(where, x, p, lambda powers: _pool(powers, window=geometry, reducer=lax.add))
 
 
 def global_maxpool(x: ArrayLike) -> Array:
@@ -148,26 +149,12 @@ def _counts(where: str, window: Window) -> np.ndarray:
     return counts[None, ..., None]
 
 
-def _pooling(start: float, reducer: Callable[..., Array], by_slices: Callable[..., Array]) -> Callable[..., Array]:
-    """A window reduction that runs by slices on a CPU. Differentiation sees the stock op, whose rules do the same."""
-
-    def stock(x: Array, *, window: Window) -> Array:
-        geometry = (window.size, window.stride, window.padding, window.base_dilation, window.dilation)
-        return lax.reduce_window(x, np.array(start, x.dtype), reducer, *geometry)
-
-    @built_in_primitive()
-    @functools.wraps(by_slices)
-    def pool(x: Array, *, window: Window) -> Array:
-        if not window.unrollable:
-            return stock(x, window=window)
-        return lax.platform_dependent(cpu=lambda: by_slices(x, window=window), default=lambda: stock(x, window=window))
-
-    overlay(pool, rules=BUILT_IN)(stock)
-    return pool
+@built_in_primitive()
+def _pool(x: Array, *, window: Window, reducer: Callable[..., Array]) -> Array:
+    return pool(x, window, reducer)
 
 
-_window_max = _pooling(-np.inf, lax.max, pooling.max_pool)
-_window_sum = _pooling(0, lax.add, pooling.sum_pool)
+overlay(_pool, rules=BUILT_IN)(plain_pool)
 
 
 @built_in_primitive()

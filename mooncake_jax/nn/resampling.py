@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from .. import tuning
 from . import _checks
 from ._define import transposes
 
@@ -22,11 +23,6 @@ __all__ = ["pixel_shuffle", "upsample_bilinear", "upsample_linear", "upsample_ne
 Scale = float | Sequence[float] | None
 Size = int | Sequence[int] | None
 Sizes = tuple[int, ...]
-
-# Up to this many taps are written out one by one, which XLA fuses into a single loop.
-_MOST_UNROLLED = 8
-# The pullback of a great enlargement of at most this many pixels is quickest as a dense matrix product.
-_MOST_DENSE = 32
 
 
 def upsample_nearest(x: ArrayLike, scale: Scale = None, *, size: Size = None) -> Array:
@@ -155,9 +151,9 @@ def _apply(x: Array, axis: int, sources: np.ndarray, weights: np.ndarray) -> Arr
         return term if weights.all() else jnp.where(weights > 0, term, 0)
 
     count, taps = sources.shape
-    if taps <= _MOST_UNROLLED:
+    if taps <= tuning.RESAMPLE_MOST_UNROLLED:
         return functools.reduce(lax.add, map(weighted, sources.T, weights.T))
-    if taps <= 2 * _MOST_UNROLLED or count > _MOST_DENSE:
+    if taps <= 2 * tuning.RESAMPLE_MOST_UNROLLED or count > tuning.RESAMPLE_MOST_DENSE:
         return weighted(sources, weights).sum(axis + 1)
     matrix = np.zeros((count, x.shape[axis]), x.dtype)
     np.add.at(matrix, (np.arange(count)[:, None], sources), weights)

@@ -15,7 +15,7 @@ from ..ad.registry import BUILT_IN
 from ..api.primitive import built_in_primitive
 from ..api.rules import frule
 from ..backends.xla_cpu.barriers import fusion_barrier
-from ..backends.xla_cpu.exponentials import decay, shared_decay
+from ..ops.elementary import decay, shared_decay
 from ..ops.hints import on_cpu
 from . import _checks
 from ._checks import Axes
@@ -64,8 +64,9 @@ def _softmax(x: Array, *, axes: tuple[int, ...]) -> Array:
 @frule(_softmax, rules=BUILT_IN)
 def softmax_slope(primals: Sequence[Array], tangents: Sequence[Array], *, axes: tuple[int, ...]) -> tuple[Array, Array]:
     y, (t,) = _softmax(*primals, axes=axes), tangents
-    # The pullback's sum then takes in its own copy of the product, and nothing after it: see `kernels/sums.py`.
-    return y, y * t + on_cpu(lax.optimization_barrier, y * on_cpu(fusion_barrier, -(y * t).sum(axes, keepdims=True)))
+    # The pullback's sum then takes in its own copy of the product, and nothing after it: see `xla_cpu/sums.py`.
+    mean = on_cpu(-(y * t).sum(axes, keepdims=True), hint=fusion_barrier)
+    return y, y * t + on_cpu(y * mean, hint=lax.optimization_barrier)
 
 
 @built_in_primitive()

@@ -1,4 +1,4 @@
-"""Any ``lax.conv_general_dilated`` and its two gradients, each as one stock convolution."""
+"""Any ``lax.conv_general_dilated`` and its two gradients, each as one of XLA's convolutions."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Pooling as arithmetic on shifted slices, which XLA's CPU back end turns into vector loops.
+"""The geometry of sliding windows, and pooling as a linear map on shifted slices.
 
 Max pooling is split into a search and a linear map. `extreme_pool` finds each window's *winner*, the place
 of its maximum; `pick` reads an array at those places, which gives the value and the tangent alike; and
@@ -18,12 +18,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-Shape = tuple[int, ...]
+from .. import tuning
 
-# A window with more taps than this is pooled one axis at a time: 5 + 5 slices in place of 25.
-MOST_TAPS_AT_ONCE = 9
-# Every tap is unrolled, so a longer side costs more to compile than it saves.
-LONGEST_SIDE = 32
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -36,6 +33,13 @@ class Window:
     padding: tuple[tuple[int, int], ...]
     dilation: Shape
     base_dilation: Shape
+
+    @staticmethod
+    def of(shape: Shape, params: Any) -> "Window":
+        """From the parameters of one of JAX's window ops."""
+        ones = (1,) * len(shape)
+        dilations = params.get("window_dilation", ones), params.get("base_dilation", ones)
+        return Window(shape, params["window_dimensions"], params["window_strides"], params["padding"], *dilations)
 
     @property
     def taps(self) -> int:
@@ -85,7 +89,7 @@ class Window:
 
     def _is_short(self, sides: Shape) -> bool:
         known = all(isinstance(n, int) for n in self.shape)
-        return known and not self.empty and max(sides, default=1) <= LONGEST_SIDE
+        return known and not self.empty and max(sides, default=1) <= tuning.POOL_LONGEST_SIDE
 
     @property
     def empty(self) -> bool:
@@ -123,7 +127,7 @@ class Window:
 
         The last axis goes first, so that a tie still falls to the first tap in row-major order.
         """
-        if self.taps <= MOST_TAPS_AT_ONCE:
+        if self.taps <= tuning.POOL_MOST_TAPS:
             return [self]
         stages, shape = [], self.shape
         for axis in reversed(range(len(shape))):
@@ -155,43 +159,28 @@ def extreme_pool(x: Array, window: Window, *, largest: bool) -> tuple[Array, lis
     worst = -np.inf if largest else np.inf
     winners = []
     for stage in window.stages():
-        taps = list(_taps(x, stage, worst))
+        taps = list(taps_of(x, stage, worst))
         winners.append(_search(taps, stage, lax.le if largest else lax.ge, worst))
         x = _choose(taps, winners[-1])
     return x, winners
 
 
-def sum_pool(x: Array, *, window: Window) -> Array:
-    return _fold(x, window, lax.add, 0)
-
-
-def max_pool(x: Array, *, window: Window) -> Array:
-    """The maxima alone, for when no derivative is wanted."""
-    return _fold(x, window, lax.max, -np.inf)
-
-
 def pick(x: Array, window: Window, winners: Sequence[Array]) -> Array:
     """The element of `x` at each window's winner."""
     for stage, winner in zip(window.stages(), winners):
-        x = _choose(list(_taps(x, stage, 0)), winner)
+        x = _choose(list(taps_of(x, stage, 0)), winner)
     return x
 
 
 def spread(dy: Array, window: Window, winners: Sequence[Array] | None = None) -> Array:
-    """The transpose of `pick`, or of `sum_pool` if there are no winners."""
+    """The transpose of `pick`, or of sum pooling if there are no winners."""
     stages = window.stages()
     for i in reversed(range(len(stages))):
         dy = _spread(dy, stages[i], None if winners is None else winners[i])
     return dy
 
 
-def _fold(x: Array, window: Window, combine: Callable[[Array, Array], Array], fill: float) -> Array:
-    for stage in window.stages():
-        x = functools.reduce(combine, _taps(x, stage, fill))
-    return x
-
-
-def _taps(x: Array, window: Window, fill: float) -> Iterator[Array]:
+def taps_of(x: Array, window: Window, fill: float) -> Iterator[Array]:
     """For each tap in row-major order, the element under it in every window."""
     padded = window.pad(x, fill)
     for start in itertools.product(*(range(0, e, d) for e, d in zip(window.extent, window.dilation))):

@@ -1,44 +1,39 @@
-"""The kernels as one JAX primitive: given the other arrays of a convolution, find those with these roles.
+"""Convolution as one kernel op: given the other arrays of a convolution, find those with these roles.
 
-The formulation is chosen when the primitive is lowered. Only then are the platform and the number of devices
-known, and by then ``vmap`` has become part of the geometry. The primitive's derivatives are more of itself, so no
-transformation ever sees the loops and gathers inside a formulation.
+Its derivatives are more of itself, so no transformation ever sees the loops and gathers inside an implementation.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.interpreters import ad, batching, mlir, xla
+from jax import Array
+from jax.interpreters import ad
 
 from .. import _compat
-from ..backends.xla_cpu.conv.formulation import total
-from ..backends.xla_cpu.conv.plan import Options, Step, plan
-from ..backends.xla_cpu.waiting import will_be_partitioned
+from ..backends.xla_cpu.conv.plan import algorithms_for, by_cheapest_algorithms
 from ..numerics.convolution import Convolution
 from ..numerics.geometry import ROLES, Geometry, Role
+from ..target import Target
+from .kernel import KernelOp, kernel_op
 
 Arrays = Mapping[Role, Array]
-
-contraction_p = _compat.Primitive("mooncake_convolution")
-contraction_p.multiple_results = True
 
 
 @dataclasses.dataclass(frozen=True)
 class Contraction:
-    """The primitive's one parameter. Calling it binds the primitive, on canonical arrays of one inexact type."""
+    """The op's one parameter. Calling it applies the op, on canonical arrays of one inexact type."""
 
     geometry: Geometry
     results: tuple[Role, ...]
     precision: Any = None
-    plain: bool = False  # stock convolutions on the CPU too
 
     @property
     def operands(self) -> tuple[Role, ...]:
@@ -46,7 +41,7 @@ class Contraction:
 
     def __call__(self, arrays: Arrays) -> dict[Role, Array]:
         operands = _compat.match_varying_axes(*(arrays[role] for role in self.operands))
-        return dict(zip(self.results, contraction_p.bind(*operands, contraction=self)))
+        return dict(zip(self.results, convolution(*operands, contraction=self)))
 
     def find(self, role: Role, arrays: Arrays) -> Array:
         """One array of the same convolution, from the other two."""
@@ -55,7 +50,7 @@ class Contraction:
     def vary(self, role: Role, arrays: Arrays, changes: Arrays) -> Array | None:
         """The change in ``find(role, arrays)`` by the product rule, or ``None`` if it has no terms."""
         terms = [self.find(role, {**arrays, other: change}) for other, change in changes.items() if other != role]
-        return total(terms) if terms else None
+        return functools.reduce(operator.add, terms) if terms else None
 
     def pull_back(self, roles: tuple[Role, ...], arrays: Arrays, cotangents: Arrays) -> Mapping[Role, Array | None]:
         """The cotangents of some operands. The results are a gradient, so their Jacobian is its own transpose."""
@@ -63,36 +58,21 @@ class Contraction:
             return dataclasses.replace(self, results=roles)({**arrays, **cotangents})
         return {role: self.vary(role, arrays, cotangents) for role in roles}
 
-    def stock(self, *operands: Array) -> list[Array]:
-        """The results by stock convolutions."""
-        convolution = Convolution.channels_last(self.geometry, self.precision)
-        arrays = {role: convolution.from_canonical(role, array) for role, array in zip(self.operands, operands)}
-        return [convolution.to_canonical(role, convolution.find(role, arrays)) for role in self.results]
-
-    def fast(self, *operands: Array, partitioned: bool) -> list[Array]:
-        """The results by the cheapest formulations."""
-        dtype = operands[0].dtype
-        arrays = {role: array.astype(_working_type(dtype)) for role, array in zip(self.operands, operands)}
-        with jax.numpy_rank_promotion("allow"):  # lowering runs under the user's setting
-            results = dict(pair for step in self.steps(dtype, partitioned) for pair in step.run(arrays).items())
-        return [results[role].astype(dtype) for role in self.results]
-
-    def steps(self, dtype: np.dtype, partitioned: bool = False) -> tuple[Step, ...]:
-        exact = _working_type(dtype) != dtype or self.precision not in (None, (lax.Precision.DEFAULT,) * 2)
-        return plan(self.geometry, self.results, Options(_working_type(dtype), exact, partitioned))
-
-    def describe(self, dtype: np.dtype) -> str:
+    def describe(self, target: Target, dtype: np.dtype) -> str:
         """What one CPU will do."""
-        return "; ".join(map(str, self.steps(dtype))) if self.geometry.is_static else "stock convolutions"
+        if not self.geometry.is_static:
+            return "XLA's convolutions"
+        return "; ".join(map(str, algorithms_for(target, self.geometry, self.results, self.precision, dtype)))
 
 
-def _working_type(dtype: np.dtype) -> np.dtype:
-    """Half precisions accumulate in float32."""
-    return np.dtype(np.float32) if dtype.itemsize < 4 else dtype
+def _reference(*operands: Array, contraction: Contraction) -> list[Array]:
+    plain = Convolution.channels_last(contraction.geometry, contraction.precision)
+    arrays = {role: plain.from_canonical(role, array) for role, array in zip(contraction.operands, operands)}
+    return [plain.to_canonical(role, plain.find(role, arrays)) for role in contraction.results]
 
 
 def suits(geometry: Geometry, *types: Any) -> bool:
-    """Whether the primitive takes arrays of these types: not integers, nor empty or explicitly sharded arrays."""
+    """Whether the op takes arrays of these types: not integers, nor empty or explicitly sharded arrays."""
     return not geometry.is_empty and all(jnp.issubdtype(t.dtype, jnp.inexact) and not _is_sharded(t) for t in types)
 
 
@@ -103,25 +83,7 @@ def _is_sharded(array_type: Any) -> bool:
     )
 
 
-def _result_types(first: Any, *_: Any, contraction: Contraction) -> list[Any]:
-    return [first.update(shape=contraction.geometry.shape(role), weak_type=False) for role in contraction.results]
-
-
-def _lower_stock(context: Any, *operands: Any, contraction: Contraction) -> Any:
-    return mlir.lower_fun(contraction.stock)(context, *operands)
-
-
-def _lower_for_cpu(context: Any, *operands: Any, contraction: Contraction) -> Any:
-    if contraction.plain or not contraction.geometry.is_static:
-        return _lower_stock(context, *operands, contraction=contraction)
-    # An exported module may be partitioned later, and may not ask for layouts, which those kernels never do.
-    module = context.module_context
-    partitioned = will_be_partitioned(module.axis_context) or module.lowering_parameters.for_export
-    local = context.replace(avals_in=[jax.core.ShapedArray(aval.shape, aval.dtype) for aval in context.avals_in])
-    return mlir.lower_fun(functools.partial(contraction.fast, partitioned=partitioned))(local, *operands)
-
-
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, contraction: Contraction) -> tuple[Any, Any]:
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, contraction: Contraction, **_: Any) -> tuple[Any, Any]:
     arrays = dict(zip(contraction.operands, primals))
     changes = {role: t for role, t in zip(contraction.operands, tangents) if not isinstance(t, ad.Zero)}
     results = contraction(arrays)
@@ -130,7 +92,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, contraction: Cont
     return list(results.values()), [zero if slope is None else slope for zero, slope in zip(zeros, slopes)]
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, contraction: Contraction) -> list[Array | None]:
+def _transpose(cotangents: Sequence[Any], *operands: Any, contraction: Contraction, **_: Any) -> list[Array | None]:
     arrays = dict(zip(contraction.operands, operands))
     changes = {role: c for role, c in zip(contraction.results, cotangents) if not isinstance(c, ad.Zero)}
     found = contraction.pull_back(
@@ -148,11 +110,9 @@ _MAPPED_SIZES: dict[str, dict[Role, int]] = {
 }
 
 
-def _vmap(axis_data: Any, operands: Sequence[Array], axes: Sequence[int | None], *, contraction: Contraction) -> Any:
-    if all(axis is None for axis in axes):
-        return contraction_p.bind(*operands, contraction=contraction), [None] * len(contraction.results)
+def _batch(op: KernelOp, operands: Sequence[Array], axes: Sequence[int | None], *, contraction: Contraction) -> Any:
     if any(0 in operand.shape or _is_sharded(jax.typeof(operand)) for operand in operands):
-        return jax.vmap(contraction.stock, tuple(axes))(*operands), [0] * len(contraction.results)
+        return None
     arrays = dict(zip(contraction.operands, operands))
     mapped = {role: axis for role, axis in zip(contraction.operands, axes) if axis is not None}
     return tuple(zip(*(_find_mapped(contraction, role, arrays, mapped) for role in contraction.results)))
@@ -178,10 +138,6 @@ def _find_mapped(
     return found.reshape(*shape[:place], count, *shape[place:]), place
 
 
-contraction_p.def_impl(functools.partial(xla.apply_primitive, contraction_p))
-contraction_p.def_abstract_eval(_result_types)
-mlir.register_lowering(contraction_p, _lower_stock)
-mlir.register_lowering(contraction_p, _lower_for_cpu, platform="cpu")
-ad.primitive_jvps[contraction_p] = _jvp
-ad.primitive_transposes[contraction_p] = _transpose
-batching.fancy_primitive_batchers[contraction_p] = _vmap
+convolution = kernel_op("convolution", _reference, _batch, {"cpu": [by_cheapest_algorithms]}, multiple_results=True)
+ad.primitive_jvps[convolution] = _jvp
+ad.primitive_transposes[convolution] = _transpose

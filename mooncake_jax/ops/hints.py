@@ -1,30 +1,25 @@
-"""A hint for XLA's CPU back end, in code that may be lowered for any platform."""
+"""Kernel ops that change no value, and tell XLA's CPU back end how to compute it. Elsewhere they are not there."""
 
-from collections.abc import Callable
-from typing import Any
+import jax.numpy as jnp
+from jax.interpreters import ad
 
-from jax import Array
-from jax.interpreters import ad, batching, mlir
+from ..backends.xla_cpu import barriers
+from .kernel import kernel_op, same_axes
 
-from .. import _compat
+# in_order(*arrays): each is computed and in memory before anything uses any of them.
+in_order = kernel_op("in_order", lambda *arrays: arrays, same_axes, {"cpu": [barriers.in_order]}, multiple_results=True)
+ad.primitive_jvps[in_order] = lambda primals, tangents, **_: (in_order(*primals), tangents)
+ad.primitive_transposes[in_order] = lambda cotangents, *_, **__: cotangents
 
-CPU_HINT = "mooncake_cpu_hint"
+# ready(array): `True`, but known only once the floating-point array has been computed. See `barriers.after`.
+ready = kernel_op(
+    "ready", lambda _: jnp.array(True), lambda op, arrays, _: (op(*arrays), None), {"cpu": [barriers.ready]}
+)
 
-_hint_p = _compat.Primitive(CPU_HINT)
+# transposed(array): `array.mT`, for an array that is not sharded explicitly.
+transposed = kernel_op("transposed", jnp.matrix_transpose, implementations={"cpu": [barriers.transposed]})
+ad.deflinear2(transposed, lambda cotangent, _, **params: [transposed(cotangent, **params)])
 
-
-def on_cpu(hint: Callable[[Array], Array], array: Array) -> Array:
-    """``hint(array)`` on a CPU, and ``array`` elsewhere. The hint changes no value, and applies to derivatives too."""
-    return _hint_p.bind(array, hint=hint)
-
-
-def _lower_for_cpu(context: Any, array: Any, *, hint: Callable[[Array], Array]) -> Any:
-    return mlir.lower_fun(hint, multiple_results=False)(context, array)
-
-
-_hint_p.def_impl(lambda array, hint: array)
-_hint_p.def_abstract_eval(lambda aval, hint: aval)
-mlir.register_lowering(_hint_p, lambda context, array, hint: [array])
-mlir.register_lowering(_hint_p, _lower_for_cpu, platform="cpu")
-batching.defvectorized(_hint_p)
-ad.deflinear2(_hint_p, lambda cotangent, _, hint: [on_cpu(hint, cotangent)])
+# on_cpu(array, hint=...): `hint(array)`, which applies to its derivatives too.
+on_cpu = kernel_op("cpu_hint", lambda x, hint: x, same_axes, {"cpu": [lambda target, x, hint: hint(x)]})
+ad.deflinear2(on_cpu, lambda cotangent, _, **params: [on_cpu(cotangent, **params)])

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from .. import _compat
-from ..ad.cotangents import Cotangent, is_half, keep_live, masked, unmask
-from ..ad.define import cast, elementwise, linear, piecewise_constant, unbroadcast
+from ..ad.cotangents import Cotangent, keep_live, masked, unmask
+from ..ad.define import elementwise, linear, piecewise_constant, unbroadcast
 from ..ad.registry import built_in
 from ..ad.site import Site
+from ..ir.types import cast
 from .slopes import unit_vector
 
 piecewise_constant("floor", "ceil", "round", "bitcast_convert_type")
@@ -28,29 +29,6 @@ elementwise(
 elementwise("div", lambda t, y, a, b: lax.div(t, b), lambda t, y, a, b: -lax.mul(lax.div(t, b), y))
 elementwise("rem", lambda t, y, a, b: t, lambda t, y, a, b: -t * (lax.sign(a / b) * lax.floor(lax.abs(a / b))))
 elementwise("square", lambda t, y, x: t * (x + x))
-
-
-@built_in("reverse", "div", fast=True, masks=True)
-def division_by_scalar(site: Site) -> Callable[..., Any] | None:
-    """Sum before dividing, so that the divisor is never spread out in memory for the sum."""
-    dividend, divisor = site.avals
-    if not site.active[1] or divisor.shape or not dividend.shape:
-        return None
-    if is_half(divisor):
-        return site.note("in half precision the sum could overflow before it is divided")
-
-    def rule(a: Any, b: Any) -> Any:
-        y = site.bind(a, b)
-
-        def pullback(cotangent: Cotangent) -> list[Cotangent]:
-            t, live = unmask(cotangent)
-            # Negate `t` first: XLA would merge a constant `t` with an equal one in the forward pass, and store it.
-            moment, any_live = unmask(unbroadcast(masked(keep_live(-t * y, live), live), divisor))
-            return [masked(keep_live(t / b, live), live), masked(keep_live(moment / b, any_live), any_live)]
-
-        return y, pullback
-
-    return rule
 
 
 def _integer_power(t: Any, result: Any, x: Any, *, y: int) -> Any:

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..ad.cotangents import keep_live, zero_cotangent
-from ..ad.define import linear, sharding_of
+from ..ad.define import linear
 from ..ad.registry import built_in
 from ..ad.site import Site
+from ..ir.types import sharding_of
 
 
 def _psum(site: Site, t: Any) -> list[Any]:

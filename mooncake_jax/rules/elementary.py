@@ -14,9 +14,9 @@ from jax import lax
 from ..ad.define import Partial, broadcast_like, elementwise, piecewise_constant
 from ..ad.registry import built_in
 from ..ad.site import Site
-from ..backends.xla_cpu.exponentials import QUICK, logistic, logistic_slope, tanh_slope, times_slope
 from ..ir.program import Op
 from ..numerics.polynomials import horner
+from ..ops.elementary import elementary, logistic_slope, tanh_slope, times_slope
 from .slopes import rescaled, zero_with_no_slope
 
 LN2 = math.log(2)
@@ -97,8 +97,8 @@ elementwise("log", lambda t, y, x: t / x)
 elementwise("log2", lambda t, y, x: t / (LN2 * x))
 elementwise("log1p", lambda t, y, x: t / (1 + x))
 elementwise("log2p1", lambda t, y, x: t / (LN2 * (1 + x)))
-elementwise("logistic", lambda t, y, x: t * logistic_slope(x), quick=logistic)
-elementwise(QUICK, times_slope)
+elementwise("logistic", lambda t, y, x: t * logistic_slope(x))
+elementwise(elementary.name, times_slope)
 
 
 # ---- circular and hyperbolic functions

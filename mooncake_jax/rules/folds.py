@@ -13,13 +13,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..ad.cotangents import Cotangent, vary_like
-from ..ad.define import linear, sharding_of
+from ..ad.cotangents import Cotangent
+from ..ad.define import linear
 from ..ad.registry import BUILT_IN, Rule, register
 from ..ad.site import Site
 from ..ir.program import Program
 from ..ir.read import program_of
 from ..ir.stage import stage
+from ..ir.types import sharding_of, vary_like
 from .shapes import move
 
 Combine = Callable[..., Sequence[Any]]

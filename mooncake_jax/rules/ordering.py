@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..ad.cotangents import vary_like
-from ..ad.define import one_to_one, sharding_of
+from ..ad.define import one_to_one
 from ..ad.registry import built_in
 from ..ad.site import Site
+from ..ir.types import sharding_of, vary_like
 
 
 def _follow(tangent: Any, sources: Any, axis: int) -> Any:

@@ -1,7 +1,5 @@
 """``dot_general``: matrix products and every other contraction of two arrays."""
 
-import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,28 +8,10 @@ import numpy as np
 from jax import lax
 
 from ..ad.cotangents import Cotangent, keep_live, masked, unmask
-from ..ad.define import bilinear, cast, sharding_of
+from ..ad.define import bilinear
 from ..ad.site import Site
-
-
-@dataclasses.dataclass(frozen=True)
-class Side:
-    """The part that each axis of one operand plays, and where the result has its free axes."""
-
-    batch: Sequence[int]
-    contracted: Sequence[int]
-    free: Sequence[int]
-    in_result: Sequence[int]
-
-
-def sides(dimension_numbers: Any, ranks: Sequence[int]) -> list[Side]:
-    contracted, batch = dimension_numbers
-    found, start = [], len(batch[0])
-    for rank, its_contracted, its_batch in zip(ranks, contracted, batch):
-        free = [axis for axis in range(rank) if axis not in (*its_contracted, *its_batch)]
-        found.append(Side(its_batch, its_contracted, free, range(start, start + len(free))))
-        start += len(free)
-    return found
+from ..ir.products import Side, sides
+from ..ir.types import cast, sharding_of
 
 
 def _pull(site: Site, cotangent: Cotangent, other: Any, index: int) -> Cotangent:

@@ -11,9 +11,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from ..ad.define import bilinear, cast, sharding_of
+from ..ad.define import bilinear
 from ..ad.site import Site
 from ..errors import MissingRuleError
+from ..ir.types import cast, sharding_of
 
 Labels = Sequence[int]
 _GROUP = -1

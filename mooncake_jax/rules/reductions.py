@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..ad.cotangents import Cotangent, Masked, keep_live, unmask
-from ..ad.define import both, linear, sharding_of
+from ..ad.define import both, linear
 from ..ad.registry import built_in
 from ..ad.site import Site
+from ..ir.types import sharding_of
 from .shapes import move
 
 

@@ -10,9 +10,10 @@ import numpy as np
 from jax import lax
 
 from .._compat import Aval
-from ..ad.cotangents import Cotangent, dense_form, mask_like, masked, unmask, zeros
-from ..ad.define import linear, sharding_of
+from ..ad.cotangents import Cotangent, dense_form, mask_like, masked, unmask
+from ..ad.define import linear
 from ..ad.site import Site
+from ..ir.types import sharding_of, zeros
 
 Shape = Sequence[int]
 

@@ -10,12 +10,17 @@ from jax import lax
 
 from .. import _compat
 from ..ad.context import Context
-from ..ad.define import cast, total
-from ..ad.forward import derive_pushforward
+from ..ad.define import total
+from ..ad.sweeps import Sweeps
 from ..config import Config
 from ..ir.stage import stage
+from ..ir.types import cast
+from ..target import Target
 
 Function = Callable[..., Any]
+
+# Our own formulas need no correcting, and the derivative that they end up in goes through the pipeline.
+_SWEEPS = Sweeps()
 
 
 @jax.custom_jvp
@@ -59,7 +64,7 @@ def slope_of(function: Function, index: int) -> Function:
     def slope(*args: Any) -> Any:
         program, _ = stage(function, *map(jax.typeof, args))
         active = [position == index for position in range(len(args))]
-        pushforward = derive_pushforward(program, active, [True], Context(Config(fast_rules=False)))
+        pushforward = _SWEEPS.pushforward(program, active, [True], Context(Config(), Target("default"), _SWEEPS))
         (y,), (dy,) = pushforward.run(args, [jnp.ones_like(args[index]) if flag else None for flag in active])
         return jnp.zeros_like(y) if dy is None else dy
 

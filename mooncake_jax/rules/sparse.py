@@ -12,12 +12,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._compat.sparse import sparse_implementation
-from ..ad.cotangents import is_differentiable
-from ..ad.define import cast
 from ..ad.registry import BUILT_IN, Rule, built_in, register
 from ..ad.site import Site
 from ..ir.program import Program
 from ..ir.stage import stage
+from ..ir.types import cast, is_differentiable
 
 _PRIMITIVES = (
     "todense",

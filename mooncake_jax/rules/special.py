@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..ad.define import elementwise
-from ..backends.xla_cpu.exponentials import ERF_PEAK, erfc, erfc_slope
 from ..errors import MissingRuleError
 from ..numerics.polynomials import horner
+from ..ops.elementary import ERF_PEAK, erfc_slope
 from .slopes import by_forward_passes, in_full_precision, slope_of
 
 elementwise("erf", lambda t, y, x: t * -erfc_slope(x))
-elementwise("erfc", lambda t, y, x: t * erfc_slope(x), quick=erfc)
+elementwise("erfc", lambda t, y, x: t * erfc_slope(x))
 elementwise("erf_inv", lambda t, y, x: t * (lax.exp(y * y) / ERF_PEAK))
 
 _DOUBLE_FACTORIALS = list(map(float, itertools.accumulate(range(1, 36, 2), lambda a, b: a * b)))

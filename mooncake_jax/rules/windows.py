@@ -13,29 +13,20 @@ import numpy as np
 from jax import lax
 from jax.extend.core import primitives
 
-from ..ad.cotangents import Cotangent, masked, unmask, vary_like, zero_cotangent
+from ..ad.cotangents import Cotangent, zero_cotangent
 from ..ad.define import linear
+from ..ad.masks import spread_cotangent
 from ..ad.registry import built_in
 from ..ad.site import Site
 from ..ir.read import read
 from ..ir.stage import stage
-from ..numerics import windows as pooling
+from ..ir.types import vary_like
+from ..numerics import windows
 from ..numerics.windows import Window
 
 
 def window_of(site: Site, operand: int = 0) -> Window:
-    shape, params = site.avals[operand].shape, site.params
-    ones = (1,) * len(shape)
-    dilations = params.get("window_dilation", ones), params.get("base_dilation", ones)
-    return Window(shape, params["window_dimensions"], params["window_strides"], params["padding"], *dilations)
-
-
-def spread_cotangent(spread: Callable[[Any], Any], cotangent: Cotangent, *, discards: bool) -> Cotangent:
-    """Apply a pooling's transpose. An input is live if that hands it anything from a live output."""
-    dy, live = unmask(cotangent)
-    if live is None and not discards:
-        return spread(dy)
-    return masked(spread(dy), spread(jnp.ones_like(dy) if live is None else jnp.where(live, jnp.ones_like(dy), 0)) != 0)
+    return Window.of(site.avals[operand].shape, site.params)
 
 
 def _spread_sums(dy: Any, window: Window) -> Any:
@@ -64,8 +55,8 @@ def _selection(x: Any, window: Window, largest: bool) -> tuple[Callable[[Any], A
     if window.empty:
         return lambda t: jnp.zeros(window.out_shape, t.dtype), lambda _: zero_cotangent(jax.typeof(x))
     if max(window.dilation + window.base_dilation, default=1) > 1 or np.min(window.padding, initial=0) < 0:
-        _, winners = pooling.extreme_pool(x, window, largest=largest)  # XLA cannot scatter through such windows
-        return lambda t: pooling.pick(t, window, winners), lambda dy: pooling.spread(dy, window, winners)
+        _, winners = windows.extreme_pool(x, window, largest=largest)  # XLA cannot scatter through such windows
+        return lambda t: windows.pick(t, window, winners), lambda dy: windows.spread(dy, window, winners)
     params = {
         "select_prim": primitives.ge_p if largest else primitives.le_p,
         "window_dimensions": window.size,

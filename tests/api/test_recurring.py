@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 import mooncake_jax as mj
-from mooncake_jax.api import traced
+from mooncake_jax import pipeline
 
 X = np.array([0.5, 1.5, 2.0], np.float32)
 
@@ -37,8 +37,8 @@ def test_a_changed_constant_is_seen(name):
 
 
 def test_an_equal_program_is_derived_once(monkeypatch):
-    derivations, derive = [], traced.derive_adjoint
-    monkeypatch.setattr(traced, "derive_adjoint", lambda *a, **k: derivations.append(1) or derive(*a, **k))
+    derivations, derive = [], pipeline.adjoint
+    monkeypatch.setattr(pipeline, "adjoint", lambda *a, **k: derivations.append(1) or derive(*a, **k))
     for c in (1.0, 2.0, 3.0):
         gradient = mj.grad(lambda x: jnp.sinh(jax.nn.relu(x) + c).sum())(X)  # noqa: B023
         np.testing.assert_allclose(gradient, np.cosh(X + c), rtol=1e-5)

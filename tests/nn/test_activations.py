@@ -6,7 +6,6 @@ import pytest
 
 import mooncake_jax as mj
 from mooncake_jax import nn
-from mooncake_jax.passes.fuse import feed_forward
 
 from ..helpers import assert_same, equations
 from .oracle import agrees_with_torch, import_torch, normal, passes_every_check, saved_bytes
@@ -221,9 +220,8 @@ def test_a_large_network_computes_its_activations_again():
     assert any(eqn.primitive.name == "mooncake_ready" for eqn in equations(jax.make_jaxpr(gradient)(w, x)))
 
 
-def test_a_feed_forward_block_is_recognised(x64, monkeypatch):
-    monkeypatch.setattr(feed_forward, "_LEAST_BYTES", 2000)
-    monkeypatch.setattr(feed_forward, "_CHUNK_BYTES", 1000)
+def test_a_feed_forward_block_is_recognised(x64, tuned):
+    tuned(FEED_FORWARD_LEAST_BYTES=2000, FEED_FORWARD_CHUNK_BYTES=1000)
     rng = np.random.default_rng(6)
     args = normal(rng, 36, 3), normal(rng, 3, 10), normal(rng, 10), np.float64(0.3)
 

@@ -5,7 +5,6 @@ import pytest
 
 import mooncake_jax as mj
 from mooncake_jax import nn
-from mooncake_jax.backends.xla_cpu import sums
 
 from ..helpers import assert_same
 from ..rules.fast.layers import assert_no_more_collectives, rules, saved_on_cpu
@@ -49,8 +48,8 @@ def test_agrees_with_pytorch(shape):
     agrees_with_torch(every_kind, theirs, *arguments(*shape), tolerance=1e-9)
 
 
-def test_passes_every_check(monkeypatch):
-    monkeypatch.setattr(sums, "LEAST_SIZE", 2)
+def test_passes_every_check(tuned):
+    tuned(SUM_LEAST_SIZE=2)
     both = lambda *args: jnp.stack([OURS[name](*args) for name in ("batch", "group")])
     passes_every_check(both, *arguments(2, 8, 4))
 

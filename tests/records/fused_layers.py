@@ -22,15 +22,15 @@ def attention(q, k, v):
 
 
 RECORDS = [
-    Record("mooncake_cpu_hint", lambda x: on_cpu(fusion_barrier, x), [(normal(3),)], lambda x: x),
-    Record("reduce_sum", lambda x: x.sum((0, 2)), [(normal(256, 8, 2),)], lambda x: x.sum((0, 2)), label="short rows"),
+    Record("mooncake_cpu_hint", lambda x: on_cpu(x, hint=fusion_barrier), [(normal(3),)], lambda x: x),
+    Record("sum_of_short_rows", lambda x: x.sum((0, 2)), [(normal(256, 8, 2),)], lambda x: x.sum((0, 2))),
     Record("softmax", jax.nn.softmax, [(normal(128, 32),)], lambda x: scipy.special.softmax(x, -1)),
     Record("sum_of_exponentials", jax.nn.log_softmax, [(normal(128, 32),)], lambda x: scipy.special.log_softmax(x, -1)),
     Record(
         "sum_of_squares scale_and_shift", layer_norm, [(normal(128, 32), normal(32), normal(32, seed=1))], layer_norm
     ),
     Record(
-        "attention",
+        "mooncake_attention mooncake_attention_pullback",
         attention,
         [(normal(256, 2), normal(1024, 2), normal(1024, 3))],
         lambda q, k, v: scipy.special.softmax(np.where(SEEN, np.einsum("qd,kd->qk", q, k), -np.inf), -1) @ v,

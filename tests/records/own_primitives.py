@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 
 import mooncake_jax as mj
-from mooncake_jax.backends.xla_cpu.transposing import transposed
+from mooncake_jax.ops.hints import transposed
 
 from . import Record, normal
 

@@ -14,8 +14,9 @@ import mooncake_jax as mj
 from mooncake_jax.numerics.convolution import Convolution
 from mooncake_jax.numerics.geometry import ROLES, Axis, Geometry
 from mooncake_jax.ops.convolution import Contraction
+from mooncake_jax.target import Target
+from tests.backends.convolutions import assert_close, random_arrays, random_convolution, random_geometry, textbook
 from tests.helpers import assert_same
-from tests.kernels.convolutions import assert_close, random_arrays, random_convolution, random_geometry, textbook
 
 PLAIN, FAST = mj.Config(fast_rules=False, strict=True), mj.Config(strict=True)
 BOTH = pytest.mark.parametrize("config", [PLAIN, FAST], ids=["plain", "fast"])
@@ -65,12 +66,12 @@ def test_random_geometry_and_layout(seed, x64):
     ("geometry", "formulation"),
     [
         (Geometry(3, (Axis(13, 3, 1, 1, 2), Axis(18, 3, 1, 0, 1)), 1, 96, 80), "winograd"),
-        (Geometry(2, (Axis(11, 3, 2, 0, 1), Axis(9, 2, 1, 1, 0)), 24, 1, 2), "taps"),
-        (Geometry(2, (Axis(9, 1, 2), Axis(12, 1, 2)), 1, 40, 72), "patches"),
+        (Geometry(2, (Axis(11, 3, 2, 0, 1), Axis(9, 2, 1, 1, 0)), 24, 1, 2), "direct"),
+        (Geometry(2, (Axis(9, 1, 2), Axis(12, 1, 2)), 1, 40, 72), "im2col"),
     ],
 )
 def test_sizes_at_which_each_formulation_is_chosen(geometry, formulation):
-    assert formulation in Contraction(geometry, ("input", "filter")).describe(np.dtype(np.float32))
+    assert formulation in Contraction(geometry, ("input", "filter")).describe(Target("cpu"), np.dtype(np.float32))
     rng = np.random.default_rng(0)
     check_against_textbook(random_convolution(rng, geometry), random_arrays(rng, geometry, np.float32), 1e-4)
 
@@ -104,10 +105,10 @@ def test_preferred_element_type(config):
 
 def test_no_winograd_for_half_or_requested_precision():
     geometry = same(16, 16, 128, 128).geometry
-    assert "winograd" in Contraction(geometry, ("output",)).describe(np.dtype(np.float32))
-    assert "winograd" not in Contraction(geometry, ("output",)).describe(np.dtype(jnp.bfloat16))
+    assert "winograd" in Contraction(geometry, ("output",)).describe(Target("cpu"), np.dtype(np.float32))
+    assert "winograd" not in Contraction(geometry, ("output",)).describe(Target("cpu"), np.dtype(jnp.bfloat16))
     assert "winograd" not in Contraction(geometry, ("output",), (lax.Precision.HIGH,) * 2).describe(
-        np.dtype(np.float32)
+        Target("cpu"), np.dtype(np.float32)
     )
 
 
@@ -175,7 +176,7 @@ def loss_of(convolution):
     return lambda x, w: jnp.square(convolution.output(x, w)).sum()
 
 
-def test_a_gpu_gets_stock_convolutions():
+def test_a_gpu_gets_plain_convolutions():
     convolution = same(8, 32, 1, 1, groups=64)
     gradient = jax.jit(mj.value_and_grad(loss_of(convolution), (0, 1)))
     module = jax.export.export(gradient, platforms=["cuda"])(*operands(convolution)[:2]).mlir_module()

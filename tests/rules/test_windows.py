@@ -9,7 +9,7 @@ from jax import lax
 import mooncake_jax as mj
 from mooncake_jax.numerics.windows import Window
 from tests.helpers import assert_same
-from tests.rules.fast.layers import PLAIN, assert_no_more_collectives, cuda_module, rules
+from tests.passes.layers import PLAIN, assert_no_more_collectives, cuda_module, rules
 
 REDUCERS = {"max": (-np.inf, lax.max), "min": (np.inf, lax.min), "sum": (0.0, lax.add)}
 CONFIGS = (PLAIN, mj.Config())

@@ -12,6 +12,8 @@ from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from ...target import Target
+
 T = TypeVar("T")
 
 
@@ -52,3 +54,41 @@ def fusion_barrier(array: Array) -> Array:
 def row_major(array: Array) -> Array:
     """The array, stored in the order of its axes. XLA may leave a transpose undone, and read it with strides."""
     return with_layout_constraint(array, Layout(major_to_minor=tuple(range(array.ndim))))
+
+
+def in_order(target: Target, *arrays: Array) -> Any:
+    """The arrays, each computed and in memory before anything uses any of them."""
+    if target.xla.keeps_barriers:
+        return lax.optimization_barrier(arrays)
+    return set_xla_metadata(jax.jit(_barrier)(*arrays), inlineable="false")
+
+
+def _barrier(*arrays: Array) -> Any:
+    return lax.optimization_barrier(arrays)
+
+
+def ready(target: Target, array: Array) -> Array | None:
+    """``True``, known only once ``array`` has been computed. Older XLA drops a barrier before it schedules."""
+    if 0 in array.shape or target.partitioned:  # reading one element of a partitioned array would take a collective
+        return None
+    # Fused into a reader, the element would stop that reader from overwriting the array in place.
+    return uninlined_call(_first_is_number_or_not, array)
+
+
+def _first_is_number_or_not(array: Array) -> Array:
+    first = lax.slice(array, [0] * array.ndim, [1] * array.ndim).reshape(())
+    return (first == first) | (first != first)
+
+
+def after(flag: Array, array: Array) -> Array:
+    """``array``, once ``flag`` from ``ready`` is known. XLA cannot tell that the two are equal."""
+    return jnp.where(flag, array, jnp.zeros_like(array))
+
+
+def transposed(target: Target, array: Array) -> Array | None:
+    """``array.mT``, carried out where it stands.
+
+    Left alone, XLA would swap the operands of the product before it, or have the loops after it read with strides.
+    """
+    # Asking for a layout would gather a partitioned array, and an exported module may not ask for one.
+    return None if target.partitioned or target.exported else row_major(fusion_barrier(array).mT)

@@ -1,69 +1,18 @@
-"""The exponential of a number that is at most zero, and its relatives, in forms that are quick in float32 on a CPU.
+"""Polynomials in float32 for the functions of ``ops/elementary.py``, fitted for the least relative error.
 
-XLA's own handle every argument alike, and take two to ten times as long as a pass over memory. These take one or
-two. On other platforms, in other precisions and on small arrays they are XLA's.
+XLA's own handle every argument alike, and take two to ten times as long as a pass over memory. These take one or two.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.interpreters import ad, batching, mlir
 
-from ... import _compat
+from ... import _compat, tuning
 from ...numerics.polynomials import horner
+from ...target import Target
 from .barriers import fusion_barrier
-
-QUICK = "mooncake_quick"
-ERF_PEAK = 2 / math.sqrt(math.pi)
-
-_LEAST_SIZE = 1024  # below this, the time saved is less than the time to compile
-_quick_p = _compat.Primitive(QUICK)
-
-
-def decay(x: Array) -> Array:
-    """``exp(x)``, provided that no element is above zero."""
-    return _apply("decay", x)
-
-
-def shared_decay(x: Array) -> Array:
-    """``decay``, for a result that several loops read. Older XLA would compute that again in each."""
-    return _apply("shared_decay", x)
-
-
-def logistic(x: Array) -> Array:
-    return _apply("logistic", x)
-
-
-def tanh(x: Array) -> Array:
-    return _apply("tanh", x)
-
-
-def erfc(x: Array) -> Array:
-    return _apply("erfc", x)
-
-
-def logistic_slope(x: Array) -> Array:
-    """One op in every precision, with a slope of its own: that of its formula would cancel near 0."""
-    return _quick_p.bind(x, function="logistic_slope")
-
-
-def tanh_slope(x: Array) -> Array:
-    return 4 * logistic_slope(2 * x)
-
-
-def erfc_slope(x: Array) -> Array:
-    return -ERF_PEAK * decay(-(x * x))
-
-
-def times_slope(t: Array, y: Array, x: Array, *, function: str) -> Array:
-    return t * _FUNCTIONS[function].slope(y, x)
-
-
-# ---- the formulas, whose polynomials were fitted for the least relative error
 
 _EXP_SERIES = (1, 1, 0.499992307, 0.166671151, 0.0418902729, 0.00831250819)  # for |r| <= log(2) / 2, to 1.1e-7
 _EXPONENT_BIAS, _FRACTION_BITS = 127, 23
@@ -97,8 +46,6 @@ def _decay(x: Array) -> Array:
 
 
 def _shared_decay(x: Array) -> Array:
-    if _compat.CPU_SUMS_TAKE_IN_SHARED_OPS:  # then both sides of a division would be kept
-        return fusion_barrier(_decay(x))
     series, inverse_power = _exp_parts(x, -1)
     return fusion_barrier(series) / inverse_power  # XLA does not repeat a division, so that comes last
 
@@ -106,12 +53,6 @@ def _shared_decay(x: Array) -> Array:
 def _logistic(x: Array) -> Array:
     small = _decay(-abs(x))
     return jnp.where(x < 0, small, 1) / (1 + small)
-
-
-def _logistic_slope(x: Array) -> Array:
-    """From the argument, because the result has no digits left to subtract once it is near 1."""
-    small = decay(jnp.where(x.real < 0, x, -x) if jnp.iscomplexobj(x) else -abs(x))
-    return small / lax.square(1 + small)
 
 
 def _tanh(x: Array) -> Array:
@@ -129,51 +70,18 @@ def _erfc(x: Array) -> Array:
     return jnp.where(x < 0, 2 - tail, tail)
 
 
-# ---- the primitive, which chooses between them and XLA's when it is lowered
+def _logistic_slope(x: Array) -> Array:
+    small = fusion_barrier(_decay(-abs(x)))
+    return small / lax.square(1 + small)
 
 
-class _Function(NamedTuple):
-    stock: Callable[[Array], Array]
-    for_cpu: Callable[[Array], Array]
-    slope: Callable[[Array, Array], Array]  # from the result and the argument
-    is_fenced: bool = False
-
-
-_FUNCTIONS = {
-    "decay": _Function(lax.exp, _decay, lambda y, x: y),
-    "shared_decay": _Function(lax.exp, _shared_decay, lambda y, x: y, is_fenced=True),
-    "logistic": _Function(lax.logistic, _logistic, lambda y, x: logistic_slope(x)),
-    "logistic_slope": _Function(_logistic_slope, _logistic_slope, lambda y, x: -y * tanh(x / 2), is_fenced=True),
-    "tanh": _Function(lax.tanh, _tanh, lambda y, x: tanh_slope(x), is_fenced=True),
-    "erfc": _Function(lax.erfc, _erfc, lambda y, x: erfc_slope(x)),
-}
-
-
-def _apply(function: str, x: Array) -> Array:
-    return _quick_p.bind(x, function=function) if x.dtype == np.float32 else _stock(x, function=function)
-
-
-def _stock(x: Array, *, function: str) -> Array:
-    return _FUNCTIONS[function].stock(x)
-
-
-def _for_cpu(x: Array, *, function: str) -> Array:
-    if not isinstance(x.size, int) or x.size < _LEAST_SIZE:
-        return _stock(x, function=function)
-    # Under x64, a weakly typed array would become float64 on meeting a Python number.
-    y = _FUNCTIONS[function].for_cpu(_compat.convert(x, x.dtype, weak_type=False))
-    # Without a fusion_barrier, a sum that follows would take in the polynomial, and put each of its constants in memory.
-    return y if _FUNCTIONS[function].is_fenced else fusion_barrier(y)
-
-
-def _jvp(primals: Sequence[Array], tangents: Sequence[Array], *, function: str) -> tuple[Array, Array]:
-    y = _quick_p.bind(primals[0], function=function)
-    return y, times_slope(tangents[0], y, primals[0], function=function)
-
-
-_quick_p.def_impl(_stock)
-_quick_p.def_abstract_eval(lambda aval, function: aval)
-mlir.register_lowering(_quick_p, mlir.lower_fun(_stock, multiple_results=False))
-mlir.register_lowering(_quick_p, mlir.lower_fun(_for_cpu, multiple_results=False), platform="cpu")
-batching.defvectorized(_quick_p)
-ad.primitive_jvps[_quick_p] = _jvp
+def by_polynomials(target: Target, x: Array, *, function: str) -> Array | None:
+    if x.dtype != np.float32 or not isinstance(x.size, int) or x.size < tuning.POLYNOMIAL_LEAST_SIZE:
+        return None
+    x = _compat.convert(x, x.dtype, weak_type=False)  # or under x64 it would become float64 on meeting a Python number
+    if function == "shared_decay" and not target.xla.sums_take_in_shared_ops:  # or both sides of its division are kept
+        return _shared_decay(x)
+    if function in ("logistic_slope", "tanh"):  # these have their barriers inside
+        return _tanh(x) if function == "tanh" else _logistic_slope(x)
+    # Without a barrier, a sum that follows would take in the polynomial, and put each of its constants in memory.
+    return fusion_barrier({"logistic": _logistic, "erfc": _erfc}.get(function, _decay)(x))

@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from jax import Array, lax
 
-from .sums import LEAST_SHRINKAGE, Axes, sum_of
+from ... import tuning
+from .sums import Axes, sum_of
 
 
 class Affine(NamedTuple):
@@ -78,7 +79,7 @@ def _shared_axes(operands: Affine) -> Axes:
     x, centre, scales, bias = operands
     each = [set(constant_axes(small, x)) for small in (centre, *scales, bias) if small is not None]
     axes = tuple(sorted(set.intersection(*each)))
-    return axes if math.prod(x.shape[axis] for axis in axes) >= LEAST_SHRINKAGE else ()
+    return axes if math.prod(x.shape[axis] for axis in axes) >= tuning.SUM_LEAST_SHRINKAGE else ()
 
 
 def _product(factors: Sequence[Array]) -> Array:

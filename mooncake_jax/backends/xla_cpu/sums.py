@@ -11,16 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ... import tuning
 from .barriers import fusion_barrier
 
 Axes = tuple[int, ...]
-
-# XLA fuses a smaller sum like any other loop, and needs no help with it.
-LEAST_SIZE = 4096
-# A sum runs along the last axis, and is several times slower if that is shorter than this.
-VECTOR_LENGTH = 16
-# Partial sums are worth keeping in memory when they are at least this many times smaller than the whole.
-LEAST_SHRINKAGE = 8
 
 
 def total(x: Array, axes: Axes) -> Array:
@@ -49,11 +43,11 @@ def short_rows(shape: Sequence[int], axes: Axes) -> int | None:
     That pays when they are a mix of kept and summed axes, as the groups and channels of a group normalisation.
     """
     start = len(shape) - 1
-    while start > 0 and math.prod(shape[start:]) < VECTOR_LENGTH:
+    while start > 0 and math.prod(shape[start:]) < tuning.SUM_LEAST_ROW:
         start -= 1
     mixed = len({axis in axes for axis in range(start, len(shape)) if shape[axis] > 1}) > 1
     shrinkage = math.prod(shape[axis] for axis in axes if axis < start)
-    return start if mixed and shrinkage >= LEAST_SHRINKAGE else None
+    return start if mixed and shrinkage >= tuning.SUM_LEAST_SHRINKAGE else None
 
 
 def _merged(a: Array, shape: Sequence[int], start: int) -> Array:

@@ -16,11 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-Shape = tuple[int, ...]
+from ... import tuning
 
-TILE_SCORES = 2**18  # a megabyte in float32, the size of a core's second-level cache
-TILE_QUERIES = 128  # fewer make the matrix products slow; more skip less of a causal mask
-MOST_STEPS = 4  # each step of a causal staircase is compiled apart
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -89,7 +87,7 @@ def over_tiles(visit: _Visit, skipped: Skipped, shape: Shape, arrays: Any, sums_
 
     def cover(skipped: bool | Window) -> tuple[Any, Any]:
         bands = _bands(queries, keys, skipped)
-        room = TILE_SCORES // (batch * bands[0].first_rows.step * bands[-1].width)
+        room = tuning.TILE_SCORES // (batch * bands[0].first_rows.step * bands[-1].width)
         group = max(n for n in range(1, heads + 1) if heads % n == 0 and n <= max(room, 1))
         return _over_heads(functools.partial(_over_rows, visit, bands), shape, group, arrays, sums_like)
 
@@ -100,7 +98,7 @@ def over_tiles(visit: _Visit, skipped: Skipped, shape: Shape, arrays: Any, sums_
 
 def overflows_tile(batch: int, queries: int, keys: int) -> bool:
     """Whether even one head of this batch makes a tile much larger than it should be."""
-    return batch * min(queries, 2 * TILE_QUERIES) * keys > 2 * TILE_SCORES
+    return batch * min(queries, 2 * tuning.TILE_QUERIES) * keys > 2 * tuning.TILE_SCORES
 
 
 def has_staircase(queries: int, keys: int) -> bool:
@@ -132,10 +130,10 @@ class _Band(NamedTuple):
 def _bands(queries: int, keys: int, skipped: bool | Window) -> list[_Band]:
     """Cover the scores, or a staircase that holds the diagonal and everything below it, or a window."""
     causal = skipped is True
-    runs = math.ceil(queries / (TILE_QUERIES if skipped else 2 * TILE_QUERIES))
+    runs = math.ceil(queries / (tuning.TILE_QUERIES if skipped else 2 * tuning.TILE_QUERIES))
     height = math.ceil(queries / runs)
     even = queries - queries % height
-    step = math.ceil(runs / MOST_STEPS) * height if causal else even
+    step = math.ceil(runs / tuning.TILE_MOST_WIDTHS) * height if causal else even
     bands = [range(top, min(top + step, even), height) for top in range(0, even, step)]
     if even < queries:
         bands.append(range(even, queries, queries - even))

@@ -14,15 +14,16 @@ import numpy as np
 from jax import lax
 
 from ... import _compat
-from ...ad.cotangents import vary_like
 from ...ad.registry import has_user_rule
+from ...ir.graph import Graph
 from ...ir.program import Atom, Const, Op
 from ...ir.read import program_of
-from ...ir.rewriter import Graph, Rewrite
+from ...ir.rewriter import Rewrite
 from ...ir.structure import axes_in_result
+from ...ir.types import vary_like
 from ..norms import scaled_hypot
 from .operations import function_of
-from .survey import VIEWS, is_repeat, name_in_formula, survey_of
+from .survey import UNCHANGED, is_repeat, name_in_formula, survey_of
 
 _MOST_OPS = 64
 
@@ -35,7 +36,7 @@ Places = tuple[int | None, ...]
 class Node:
     """One value of a formula. Values that are computed alike are one node."""
 
-    name: str  # one of `ELEMENTWISE`, "number", "leaf", or "reduce_sum" of the product of its arguments
+    name: str  # one of `EXPANDABLE`, "number", "leaf", or "reduce_sum" of the product of its arguments
     args: tuple[Node, ...]
     atom: Atom
     places: Places
@@ -90,7 +91,9 @@ class Formula:
                 continue
             if op in names or name is None or has_user_rule(op, self._graph.context.config):
                 continue
-            if name != "select_n" or scaled_hypot(op, self._graph) is None:  # which has a rule, if it is left whole
+            if (
+                name != "select_n" or scaled_hypot.match(op, self._graph) is None
+            ):  # which has a rule, if it is left whole
                 names[op] = name
                 queue.extend(filter(None, map(self._graph.producer, op.inputs)))
         return names
@@ -109,7 +112,7 @@ class Formula:
         if op is None or name is None:
             if (number := _finite_number(atom)) is not None:
                 node.name, node.detail = "number", number
-        elif name in VIEWS:
+        elif name in UNCHANGED:
             if (moved := _through_view(op, places)) is not None:
                 return self._node(op.inputs[0], moved, summed)
         elif name == "reduce_sum":

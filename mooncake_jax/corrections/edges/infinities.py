@@ -7,7 +7,6 @@ is constant in this way: ``log(p)`` at 0 is not.
 
 import dataclasses
 import enum
-import functools
 import itertools
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -17,14 +16,14 @@ import numpy as np
 from jax import lax
 
 from ... import _compat
-from ...ad.registry import PATTERNS, pattern
+from ...ir.graph import Graph
 from ...ir.program import Atom, Const, Op, Program, dependents
-from ...ir.read import CALLS, callee, program_of
-from ...ir.rewriter import Graph, Rewrite, jax_function, rewrite
-from ...ir.structure import behind, scalar_constant
-from ...ir.traits import inner_programs
+from ...ir.read import CALLS, callee, inner_programs, program_of
+from ...ir.rewriter import Pattern, Rewrite, pattern, rewrite
+from ...ir.structure import behind, jax_function, scalar_constant
+from ...ir.traits import CLIPS, POWERS
 from ..vanishing import CARRY, Test, either, mask_variable, replayed
-from .survey import VIEWS
+from .survey import UNCHANGED
 
 # These bound the searches, so that building stays linear in the size of the program.
 _DEPTH = 12
@@ -32,9 +31,7 @@ _MOST_USERS = 24
 _LONGEST_CALL = 400
 
 _KEEP_INFINITY = {"add", "add_any", "sub", "neg", "abs", "mul", "div", "sqrt", "log", "convert_element_type", "name"}
-_CLIPS = {"max", "min", "clamp"}
 _BOUNDED = ("sin", "cos", "tanh", "logistic", "iota")
-_POWERS = {"square", "integer_pow", "pow"}
 # Ops that move, add or choose elements, and which of their operands hold those.
 _MOVES = {
     **{name: CARRY[name] for name in CARRY.keys() - {"reduce_max", "reduce_min", "min"}},
@@ -42,7 +39,7 @@ _MOVES = {
     "scatter": slice(0, None, 2),
     "dynamic_update_slice": slice(2),
 }
-_BETWEEN = {*_KEEP_INFINITY, *_POWERS, *_MOVES, *_CLIPS}
+_BETWEEN = {*_KEEP_INFINITY, *POWERS, *_MOVES, *CLIPS}
 # Flat at an infinity, but with a second derivative that multiplies by the argument.
 _BELL_SLOPES = {"erf", "erfc", "atan", "atanpi", "atan2", "atan2pi", "igamma", "igammac"}
 _FLAT = frozenset({*_BELL_SLOPES, "exp", "exp2", "expm1", "logistic", "tanh", "regularized_incomplete_beta"})
@@ -91,12 +88,12 @@ class _Search:
             return _Infinity(test, max(its.odds for its in found.values()))
         if op.name == "log" and (masked := self._log_of_masked(op)) is not None:
             return masked
-        if op.name in _CLIPS:
+        if op.name in CLIPS:
             x = next(x for x in op.inputs if x in self.graph.active)
             if (its := self.find(x, depth)) is None:
                 return None
             return _Infinity(Test(atom, lambda value, x, mask: mask & (value == x), [x, its.test]), its.odds)
-        return self.through(op, depth) if op.name in _KEEP_INFINITY or op.name in _POWERS else None
+        return self.through(op, depth) if op.name in _KEEP_INFINITY or op.name in POWERS else None
 
     def through(self, op: Op, depth: int = _DEPTH) -> _Infinity | None:
         """For the result of an elementwise op that an infinite operand settles."""
@@ -112,7 +109,7 @@ class _Search:
                 return None
             odds = _Odds.TESTED if op.name in ("mul", "div", "pow") else max(odds, _Odds.MASK)
         test = Test(op.outputs[0], either, [its.test for its in found.values()])
-        if op.name in _POWERS:  # whose exponent need not be positive
+        if op.name in POWERS:  # whose exponent need not be positive
             test = Test(op.outputs[0], lambda value, mask: mask & jnp.isinf(value), [test])
         return _Infinity(test, odds)
 
@@ -128,7 +125,7 @@ class _Search:
         return _Infinity(Test(op.outputs[0], either, parts), _Odds.MASK)
 
     def _constant(self, atom: Atom) -> _Infinity | None:
-        origin = behind(atom, self.graph, *VIEWS, "convert_element_type")
+        origin = behind(atom, self.graph, *UNCHANGED, "convert_element_type")
         if not jnp.issubdtype(origin.aval.dtype, jnp.floating) or self.graph.producer(
             origin, "stop_gradient", *_BOUNDED
         ):
@@ -189,10 +186,10 @@ def _scaled_logits(op: Op, graph: Graph) -> Rewrite | None:
     logits, scale = op.inputs[place], op.inputs[1 - place]
     if scale not in graph.active or scale.aval.shape == logits.aval.shape:
         return None
-    origin = graph.producer(behind(logits, graph, *VIEWS, "convert_element_type", "sub"))
+    origin = graph.producer(behind(logits, graph, *UNCHANGED, "convert_element_type", "sub"))
     if origin is not None and origin.name != "log" and not origin.has_jaxprs:
         return None
-    if not _leads_to(op.outputs[0], _SOFTMAX, graph, {*VIEWS, "convert_element_type", "select_n"}):
+    if not _leads_to(op.outputs[0], _SOFTMAX, graph, {*UNCHANGED, "convert_element_type", "select_n"}):
         return None
 
     def function(*xs: Any) -> Any:
@@ -207,7 +204,7 @@ def _match(given: Mapping[Atom, _Infinity | None], op: Op, graph: Graph) -> Rewr
         return _inside_call(op, _Search(graph, given))
     if {"stop_gradient", "select_n"} <= {user.name for user in graph.users(op.outputs[0])}:
         return None  # done already, in a derivative that is being differentiated again
-    if op.name in _POWERS or op.name in ("mul", "div"):
+    if op.name in POWERS or op.name in ("mul", "div"):
         if not _leads_to(op.outputs[0], _FLAT, graph):
             return None
         if op.name == "div" and op.inputs[1] not in graph.active:
@@ -240,25 +237,24 @@ def _inside_call(op: Op, search: _Search) -> Rewrite | None:
     flags = {var: mask_variable(var) for var in tests}
     given: Any = {var: _Infinity(Test(var, either, [flag]), _Odds.TESTED) for var, flag in flags.items()}
     told = Program([*body.inputs, *flags.values()], body.ops, body.outputs)
-    mended = rewrite(told, dependents(body.ops, active), functools.partial(_match, given), graph.context)
+    inner = Graph(told, dependents(body.ops, active), graph.context)
+    match = lambda op, _: None if inner.active.isdisjoint(op.outputs) else _match(given, op, inner)
+    corrected, _ = rewrite(inner, [Pattern("flat_at_infinity", told.names, match)])
     atoms = list(dict.fromkeys(atom for test in tests.values() for atom in test.atoms()))
 
     def function(*values: Any) -> Any:
         known = dict(zip(atoms, values[len(op.inputs) :]))
         masks = [test.mask([known[atom] for atom in test.atoms()]) for test in tests.values()]
-        return mended.run(*values[: len(op.inputs)], *masks)
+        return corrected.run(*values[: len(op.inputs)], *masks)
 
-    return None if mended is told else Rewrite([*op.inputs, *atoms], function)
+    return None if corrected is told else Rewrite([*op.inputs, *atoms], function)
 
 
-@pattern(*_BELL_SLOPES, "custom_jvp_call", *CALLS, fast=False, early=True)
+@pattern(*_BELL_SLOPES, "custom_jvp_call", *CALLS)
 def flat_at_infinity(op: Op, graph: Graph) -> Rewrite | None:
     return _match({}, op, graph)
 
 
-@pattern("mul", "div", *_POWERS, fast=False)
+@pattern("mul", "div", *POWERS)
 def scaled_infinity(op: Op, graph: Graph) -> Rewrite | None:
-    """Not early, and behind the other corrections: they look for this arithmetic, and a selection would hide it."""
-    found = _match({}, op, graph)
-    others = (other.match for other in PATTERNS[op.name] if not other.fast and other.match is not scaled_infinity)
-    return None if found is None or any(match(op, graph) for match in others) else found
+    return _match({}, op, graph)

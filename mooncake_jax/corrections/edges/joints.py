@@ -17,10 +17,10 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from ...ad.context import RecentCache
-from ...ad.registry import pattern
+from ...ir.caches import RecentCache
+from ...ir.graph import Graph
 from ...ir.program import Op
-from ...ir.rewriter import Graph, Rewrite
+from ...ir.rewriter import Rewrite, pattern
 from .expansions import Expansion, Values
 from .formulas import Formula, Node
 from .operations import SWITCHES
@@ -205,7 +205,7 @@ def _pick(shares: Sequence[Series], values: Values, index: int, above: Any, belo
     return jnp.where(values.total(shares[index].items) > 0, above, below)
 
 
-@pattern("add", "add_any", "sub", "mul", "div", "pow", "max", "min", "select_n", fast=False, early=True)
+@pattern("add", "add_any", "sub", "mul", "div", "pow", "max", "min", "select_n")
 def smooth_joint(op: Op, graph: Graph) -> Rewrite | None:
     survey = survey_of(graph)
     if op not in survey.joins:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from ...ir.program import Op
-from ...ir.rewriter import jax_function
+from ...ir.structure import jax_function
 from .series import SLOPES, Series
 
 
@@ -96,15 +96,15 @@ _CALLED = {
     "scipy/special.py:xlogy": "xlogy",
     "scipy/special.py:xlog1py": "xlog1py",
 }
-ELEMENTWISE = {*SWITCHES, *SMOOTH, "integer_pow", "select_n"}
+EXPANDABLE = {*SWITCHES, *SMOOTH, "integer_pow", "select_n"}
 _ON_BOOLEANS = {"not", "and", "or"}
 _ON_INTEGERS = {"add", "sub", "neg", "mul", "convert_element_type"}  # as in `2 * (x > 0) - 1`
 
 
 def elementwise_name(op: Op) -> str | None:
-    """The name of ``op`` in ``ELEMENTWISE``, if it acts as it would on real numbers."""
+    """The name of ``op`` in ``EXPANDABLE``, if it acts as it would on real numbers."""
     name = _CALLED.get(jax_function(op) or "") if op.name == "custom_jvp_call" else op.name
-    if name not in ELEMENTWISE or op.params.get("num_consts"):
+    if name not in EXPANDABLE or op.params.get("num_consts"):
         return None
     kinds = [_kind(atom.aval.dtype) for atom in op.inputs]
     result = _kind(op.outputs[0].aval.dtype)

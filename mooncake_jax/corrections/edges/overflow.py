@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from ...ad.define import elementwise
-from ...ad.registry import pattern
+from ...ir.fused import fused
+from ...ir.graph import Graph
 from ...ir.program import Atom, Op
-from ...ir.rewriter import Graph, Rewrite, fused
+from ...ir.rewriter import Rewrite, pattern
 
 _DEPTH = 5
 
@@ -29,7 +30,7 @@ def _ways_to_exp(atom: Atom, graph: Graph, depth: int) -> list[Op]:
     return [*earlier, op] if earlier else []
 
 
-@pattern("div", "integer_pow", fast=False)
+@pattern("div", "integer_pow")
 def over_exponential(op: Op, graph: Graph) -> Rewrite | None:
     if (op.name == "integer_pow" and op.params["y"] >= 0) or not jnp.issubdtype(op.outputs[0].aval.dtype, jnp.floating):
         return None

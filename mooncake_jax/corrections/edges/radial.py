@@ -13,10 +13,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ...ad.context import RecentCache
-from ...ad.registry import pattern
+from ...ir.caches import RecentCache
+from ...ir.graph import Graph
 from ...ir.program import Op
-from ...ir.rewriter import Graph, Rewrite
+from ...ir.rewriter import Rewrite, pattern
 from ...ir.structure import as_power
 from ..vanishing import Test, vanishing_test
 from .expansions import Expansion, Values
@@ -92,7 +92,7 @@ def _by_series(
     return jnp.where(here, near.astype(y.dtype), y)
 
 
-@pattern(*SMOOTH, "integer_pow", "select_n", fast=False, early=True)
+@pattern(*SMOOTH, "integer_pow", "select_n")
 def even_function_of_norm(op: Op, graph: Graph) -> Rewrite | None:
     survey = survey_of(graph)
     if op not in survey.after_roots:

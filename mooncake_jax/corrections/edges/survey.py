@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from ...ir.graph import Graph
 from ...ir.program import Atom, Const, Op
-from ...ir.rewriter import Graph
 from ...ir.structure import scalar_constant
+from ...ir.traits import VIEWS
 from .operations import SWITCHES, elementwise_name
 
-VIEWS = {"broadcast_in_dim", "transpose", "reshape", "squeeze", "pvary", "copy"}
+UNCHANGED = VIEWS | {"pvary", "copy"}
 # How many ops a formula may put between a switch and the op where it meets another. This keeps the pass linear.
 _REACH = 12
 
@@ -22,13 +23,13 @@ Distances = dict[Any, int]  # from the `Survey.numbers` of some values, in ops
 
 
 def name_in_formula(op: Op) -> str | None:
-    """One of ``ELEMENTWISE`` or ``VIEWS``, or ``reduce_sum`` for a sum or an inner product."""
+    """One of ``EXPANDABLE`` or ``UNCHANGED``, or ``reduce_sum`` for a sum or an inner product."""
     if op.name == "dot_general":
         (summed, _), (batch, _) = op.params["dimension_numbers"]
         dtype = op.outputs[0].aval.dtype
         is_inner = all(x.aval.ndim == len(summed) + len(batch) and x.aval.dtype == dtype for x in op.inputs)
         return "reduce_sum" if is_inner else None
-    return op.name if op.name in VIEWS or op.name == "reduce_sum" else elementwise_name(op)
+    return op.name if op.name in UNCHANGED or op.name == "reduce_sum" else elementwise_name(op)
 
 
 @dataclasses.dataclass(slots=True)
@@ -71,7 +72,7 @@ class Survey:
             _further(x.switched for x in operands),
             _further(x.rooted for x in operands) if name != "reduce_sum" else {},
         )
-        if found.rooted and name not in VIEWS:
+        if found.rooted and name not in UNCHANGED:
             self.after_roots[op] = set(found.rooted)
         if met := self._meeting(op, name, operands):
             self.joins[op] = met

@@ -6,9 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ...ad.registry import pattern
+from ...ir.axes import Labels, body_of, forwards, labelled
+from ...ir.fused import fused
+from ...ir.graph import Graph
 from ...ir.program import Atom, Op, Program
-from ...ir.rewriter import Graph, Rewrite, fused, jax_function
+from ...ir.rewriter import Rewrite, pattern
+from ...ir.structure import jax_function
 from ...numerics.linalg import cofactors, products_without_each
 from ...numerics.matrices import (
     as_column,
@@ -21,7 +24,6 @@ from ...numerics.matrices import (
     product,
     real_part,
 )
-from ...rules.linalg.axes import Labels, body_of, forwards, labelled
 from ...rules.linalg.define import Point, tangent_map
 from ...rules.linalg.spectral import first_order_at_ties
 
@@ -35,8 +37,8 @@ _REPLACEMENTS = {
 }
 
 
-@pattern("custom_jvp_call", fast=False)
-def stock_determinant(op: Op, graph: Graph) -> Rewrite | None:
+@pattern("custom_jvp_call")
+def jax_determinant(op: Op, graph: Graph) -> Rewrite | None:
     file, _, name = (jax_function(op) or "").partition(":")
     if file != "numpy/linalg.py" or name not in _REPLACEMENTS or len(op.inputs) != 1:
         return None

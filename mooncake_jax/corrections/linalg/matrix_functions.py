@@ -15,12 +15,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...ad.cotangents import dense, dense_form
-from ...ad.define import cast, total
-from ...ad.registry import built_in, has_user_rule, pattern
+from ...ad.define import total
+from ...ad.registry import built_in, has_user_rule
 from ...ad.site import Site
+from ...ir.fused import fused
+from ...ir.graph import Graph
 from ...ir.program import Atom, Op, Program
-from ...ir.rewriter import Graph, Rewrite, fused
+from ...ir.rewriter import Rewrite, pattern
 from ...ir.stage import stage
+from ...ir.types import cast
 from ...numerics.matrices import as_column, as_row, dagger, hermitian_from, on_diagonal, pad_to, product
 from ...rules.linalg.define import in_one_call
 from ...rules.linalg.spectral import are_tied, first_order_at_ties
@@ -109,7 +112,7 @@ def _spectral_sum(a: Any, *args: Any, form: _Sum) -> Any:
     return form.contract(starts, form.weights.run(form.values(factors), *leaves), held)
 
 
-@pattern("dot_general", fast=False)
+@pattern("dot_general")
 def matrix_function(op: Op, graph: Graph) -> Rewrite | None:
     chains = find_chains(op, graph)
     if chains is None:

@@ -13,11 +13,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from ...ir.axes import REARRANGING, Labels, backwards, forwards, is_elementwise, labelled
+from ...ir.graph import Graph
 from ...ir.program import Atom, Op, Program, Var
-from ...ir.rewriter import Graph
 from ...ir.stage import stage
 from ...numerics.matrices import on_diagonal
-from ...rules.linalg.axes import REARRANGING, Labels, backwards, forwards, is_elementwise, labelled
 
 # Batch axes are labelled by their positions in the factorisation.
 SPECTRAL = "spectral"

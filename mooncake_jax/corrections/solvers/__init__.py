@@ -1,4 +1,3 @@
 """Iterative solvers and eigenvalue searches, differentiated by what they solve."""
 
-# ruff: noqa: F401
-from . import lobpcg, minimize, tridiagonal
+from . import minimize  # noqa: F401  (it has a rule and no pattern)

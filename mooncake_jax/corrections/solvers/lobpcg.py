@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ...ad.registry import pattern
+from ...ir.graph import Graph
 from ...ir.program import Op, Program, Var, free_variables, prune
 from ...ir.read import program_of
-from ...ir.rewriter import Graph, Rewrite
+from ...ir.rewriter import Rewrite, pattern
 from ...rules.slopes import zero_with_no_slope
 from .searches import loop_origin, without_derivative
 
@@ -33,7 +33,7 @@ def _undefined(like: Any) -> Any:
 def _operator(op: Op) -> Program | None:
     """From the loop's constants and ``X`` to ``A X``. A step ends with ``i, X, P, A X - X θ, converged, θ``."""
     body = program_of(op.params["body_jaxpr"])
-    vectors, residual = body.outputs[1], Graph(body, ()).producer(body.outputs[3], "sub")
+    vectors, residual = body.outputs[1], Graph(body).producer(body.outputs[3], "sub")
     if residual is None or not isinstance(vectors, Var) or residual.inputs[0].aval.shape != vectors.aval.shape:
         return None
     inputs, image = [*body.inputs[: op.params["body_nconsts"]], vectors], residual.inputs[:1]
@@ -41,7 +41,7 @@ def _operator(op: Op) -> Program | None:
     return Program(inputs, ops, image) if set(inputs).issuperset(free_variables(ops, image)) else None
 
 
-@pattern("while", fast=False)
+@pattern("while")
 def rayleigh_quotients(op: Op, graph: Graph) -> Rewrite | None:
     is_lobpcg = loop_origin(op) == "experimental/sparse/linalg.py:body" and len(op.outputs) == 6
     operator = _operator(op) if is_lobpcg else None

@@ -6,7 +6,7 @@ Its steps stop when the value has settled, whether or not their derivative has. 
 from ...ad.registry import built_in
 from ...ad.site import Site
 from ...errors import MissingRuleError
-from ...ir.loops import loop_dependencies
+from ...rules.control.loops.activity import loop_dependencies
 from .searches import loop_origin
 
 

@@ -11,15 +11,16 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from ...ad.registry import built_in, pattern
+from ...ad.registry import built_in
 from ...ad.site import Site
 from ...errors import MissingRuleError
-from ...ir.loops import loop_dependencies
+from ...ir.axes import Labels, forwards, labelled
+from ...ir.graph import Graph
 from ...ir.program import Atom, Op
 from ...ir.refs import with_tangent_of
-from ...ir.rewriter import Graph, Rewrite
+from ...ir.rewriter import Rewrite, pattern
 from ...numerics.matrices import as_column, as_row, below_diagonal
-from ...rules.linalg.axes import Labels, forwards, labelled
+from ...rules.control.loops.activity import loop_dependencies
 from .searches import loop_origin, without_derivative
 
 _BISECTION = "scipy/linalg.py:body"
@@ -95,7 +96,7 @@ def _labels_at(target: Atom, source: Atom, graph: Graph) -> Labels:
     return labels.get(target, ())
 
 
-@pattern("while", fast=False)
+@pattern("while")
 def tridiagonal_eigenproblem(op: Op, graph: Graph) -> Rewrite | None:
     origin = loop_origin(op)
     if origin not in (_BISECTION, _INVERSE_ITERATION) or len(op.outputs) != 4:

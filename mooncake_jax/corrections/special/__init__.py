@@ -1,4 +1,3 @@
 """The functions of ``jax.scipy.special`` and ``jax.scipy.stats``."""
 
-# ruff: noqa: F401
-from . import densities, gamma_ratios, hypergeometric, integrals, removable, trigonometric
+from . import hypergeometric  # noqa: F401  (it has no pattern, and adds to the functions of `replacing`)

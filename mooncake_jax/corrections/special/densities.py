@@ -8,9 +8,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from ...ad.registry import pattern
+from ...ir.graph import Graph
 from ...ir.program import Atom, Op
-from ...ir.rewriter import Graph, Rewrite, jax_function
+from ...ir.rewriter import Rewrite, pattern
+from ...ir.structure import jax_function
 from ...numerics.polynomials import horner
 from .expressions import Node, call_arguments, match
 from .replacing import WITH_SLOPES, differentiated_as, replace_slopes, rewritten
@@ -129,7 +130,7 @@ def _summands(op: Op) -> range:
     return range(passes and jnp.issubdtype(op.inputs[0].aval.dtype, jnp.floating))
 
 
-@pattern("exp", "expm1", fast=False)
+@pattern("exp", "expm1")
 def vanishing_density(op: Op, graph: Graph) -> Rewrite | None:
     """``poisson.pmf(1, 0)`` and the like are exponentials of ``-inf``, but powers of 0, and have a slope as such."""
     density, (total,) = _LogDensity(graph), op.inputs
@@ -144,7 +145,7 @@ def vanishing_density(op: Op, graph: Graph) -> Rewrite | None:
     return Rewrite(inputs, function)
 
 
-@pattern("select_n", fast=False, early=True)
+@pattern("select_n")
 def certain_binomial(op: Op, graph: Graph) -> Rewrite | None:
     """``binom.logpmf`` is replaced by a constant 0 where the outcome is certain, though it has a slope by ``p``."""
     if len(op.inputs) != 3 or graph.producer(op.inputs[1], "add") is None:
@@ -173,7 +174,7 @@ def _subtracted_exponential(node: Node, sign: int, depth: int) -> Node | None:
     return next(filter(None, (_subtracted_exponential(x, sign * s, depth - 1) for x, s in each if s)), None)
 
 
-@pattern("exp", "expm1", fast=False)
+@pattern("exp", "expm1")
 def double_exponential(op: Op, graph: Graph) -> Rewrite | None:
     """``exp(-exp(z))``, as in the Gumbel distribution, is flat long before the inner exponential overflows."""
     inner = _subtracted_exponential(Node.result(op.inputs[0], graph).source(), 1, 6) if _is_real(op) else None
@@ -187,7 +188,7 @@ def double_exponential(op: Op, graph: Graph) -> Rewrite | None:
     return Rewrite([op.inputs[0], inner.atom], function)
 
 
-@pattern("expm1", fast=False)
+@pattern("expm1")
 def power_of_zero_datum(op: Op, graph: Graph) -> Rewrite | None:
     """``boxcox`` of a datum of 0, whose logarithm was taken out of sight, and stays ``-inf`` under any power."""
     product = Node.result(op.inputs[0], graph).source()
@@ -206,7 +207,7 @@ def power_of_zero_datum(op: Op, graph: Graph) -> Rewrite | None:
 replace_slopes(["nn/functions.py:log1mexp"], lambda y, x: lax.exp(-x) / jnp.where(x < 0, jnp.nan, -lax.expm1(-x)))
 
 
-@pattern("custom_jvp_call", fast=False)
+@pattern("custom_jvp_call")
 def entropy_of_underflow(op: Op, graph: Graph) -> Rewrite | None:
     """``entr(exp(x))``, as in ``poisson.entropy``: where the exponential underflows, so do all the derivatives."""
     if len(op.inputs) != 1 or jax_function(op) != "scipy/special.py:_xlogx":
@@ -225,7 +226,7 @@ def entropy_of_underflow(op: Op, graph: Graph) -> Rewrite | None:
 # ---- incomplete gamma functions at 0
 
 
-@pattern("igamma", "igammac", fast=False)
+@pattern("igamma", "igammac")
 def limit_fixed_at_zero(op: Op, graph: Graph) -> Rewrite | None:
     """A datum of 0 stays 0 under any scale or positive power, so the infinite density there does not count."""
     limit = _moving_case(op.inputs[1], graph)
@@ -248,7 +249,7 @@ def _signed_mass(x: Any, a: Any, beta: Any) -> Any:
     return lax.sign(x) * lax.igamma(a, lax.pow(abs(x), beta))
 
 
-@pattern("mul", fast=False, early=True)
+@pattern("mul")
 def generalised_normal_centre(op: Op, graph: Graph) -> Rewrite | None:
     """``gennorm.cdf`` is ``x`` times a series in ``abs(x)**beta``, but is spelled with a sign, which has no slope."""
     if graph.producer(op.inputs[1], "igamma") is None:

@@ -13,18 +13,12 @@ import numpy as np
 from jax import lax
 
 from ... import _compat
+from ...ir import traits
+from ...ir.graph import Graph
 from ...ir.program import Atom, Const, Op, Program
 from ...ir.read import CALLS, callee, program_of
-from ...ir.rewriter import Graph
 from ...ir.stage import stage
 
-# The ops through which an operand's axes are followed to the result.
-_ELEMENTWISE = frozenset(
-    """abs acos add add_any and asin asinh atan atanh clamp complex convert_element_type cos cosh div eq erf erfc exp
-    exp2 expm1 floor fma fmuladd ge gt igamma imag integer_pow le lgamma log log1p log2 logistic lt max min mul ne neg
-    not one_minus_square or polynomial pow real rsqrt select_n sign sin sinh sqrt square stop_gradient sub tan tanh
-    """.split()  # noqa: SIM905
-)
 Axes = tuple[int | None, ...]
 
 
@@ -39,7 +33,7 @@ class Scope:
     def entered(self, op: Op, program: Program, operands: Sequence[Atom]) -> Scope:
         if (op, program) not in self._inner:
             arguments = {var: (self, atom) for var, atom in zip(program.inputs, operands, strict=True)}
-            self._inner[op, program] = Scope(Graph(program, ()), arguments)
+            self._inner[op, program] = Scope(Graph(program), arguments)
         return self._inner[op, program]
 
 
@@ -88,7 +82,7 @@ class Node:
         op = self.op
         if op is None:
             return []
-        return [self.at(atom, self.axes if op.name in _ELEMENTWISE else None).source() for atom in op.inputs]
+        return [self.at(atom, self.axes if op.name in traits.ELEMENTWISE else None).source() for atom in op.inputs]
 
     def source(self) -> Node:
         """The same numbers, from before they were rearranged or passed to a call."""
@@ -176,7 +170,7 @@ def call_arguments(call: Node) -> list[Node] | None:
     """The arguments of an elementwise ``custom_jvp`` function. Under ``vmap``, only its body says how they line up."""
     op: Any = call.op
     body = program_of(op.params["call_jaxpr"])
-    result = call.at(body.outputs[op.outputs.index(call.atom)], call.axes, Scope(Graph(body, ())))
+    result = call.at(body.outputs[op.outputs.index(call.atom)], call.axes, Scope(Graph(body)))
     arguments = []
     for var, atom in list(zip(body.inputs, op.inputs))[op.params["num_consts"] :]:
         found = search(result, lambda node, var=var: node.atom is var)  # type: ignore[misc]
@@ -198,7 +192,7 @@ def match(function: Callable[..., Any], count: int, root: Node) -> list[Node] | 
         return None
     template = _template(function, count, dtype, _compat.trace_context())
     uses: dict[Atom, set[Node]] = {var: set() for var in template.inputs}
-    stack, seen = [(Node.result(template.outputs[0], Graph(template, ())).source(), root)], set()
+    stack, seen = [(Node.result(template.outputs[0], Graph(template)).source(), root)], set()
     while stack:
         expected, found = pair = stack.pop()
         if pair in seen:

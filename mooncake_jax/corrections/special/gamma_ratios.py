@@ -6,12 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...ad.cotangents import vary_like
 from ...ad.define import elementwise
-from ...ad.registry import pattern
+from ...ir.fused import fused
+from ...ir.graph import Graph
 from ...ir.program import Op
-from ...ir.rewriter import Graph, Rewrite, fused
+from ...ir.rewriter import Rewrite, pattern
 from ...ir.structure import scalar_constant
+from ...ir.types import vary_like
 from ...rules.slopes import in_full_precision, jax_special, zero_with_no_slope
 from ...rules.special import BERNOULLI
 from .expressions import Node, match
@@ -62,7 +63,7 @@ def _may_end_betaln(op: Op, graph: Graph) -> bool:
     return {"lgamma", "bitcast_convert_type"} <= {step.name for step in graph.between((), op.outputs)}
 
 
-@pattern("select_n", fast=False, early=True)
+@pattern("select_n")
 def log_beta(op: Op, graph: Graph) -> Rewrite | None:
     """The older JAX's ``betaln`` sorts its arguments, which spoils its Hessian at a tie.
 

@@ -6,10 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from ...ad.registry import pattern
+from ...ir.graph import Graph
 from ...ir.program import Op, Program, prune
 from ...ir.read import program_of
-from ...ir.rewriter import Graph, Rewrite, jax_function
+from ...ir.rewriter import Rewrite, pattern
+from ...ir.structure import jax_function
 from ...numerics.polynomials import horner
 from ...rules.incomplete import beta_density, betainc_by_shape
 from ...rules.slopes import Function, jax_special, zero_with_no_slope
@@ -31,7 +32,7 @@ def _spence_slope(y: Any, x: Any) -> Any:
     return jnp.where(is_near, near, lax.log(x) / jnp.where(is_near, 1, 1 - x))
 
 
-@pattern("select_n", "cond", "jit", fast=False)
+@pattern("select_n", "cond", "jit")
 def dilogarithm(op: Op, graph: Graph) -> Rewrite | None:
     """``spence`` has constant special cases at 0 and 1. It is a ``piecewise`` of four, mapped or not."""
     cases = len(op.inputs) - 1 if op.name == "select_n" else len(op.params.get("branches", ()))
@@ -69,7 +70,7 @@ def _expn_slope(y: Any, n: Any, x: Any) -> Any:
     return -jnp.where(n > 1, _expn(jnp.maximum(n - 1, 1), x), jnp.where(n == 1, lowest, lowest * (1 + inverse)))
 
 
-@pattern("custom_jvp_call", fast=False)
+@pattern("custom_jvp_call")
 def exponential_integral(op: Op, graph: Graph) -> Rewrite | None:
     """The older JAX's slope of ``expn(0, x)`` is NaN, and so is the second derivative of ``exp1``.
 
@@ -79,7 +80,7 @@ def exponential_integral(op: Op, graph: Graph) -> Rewrite | None:
         return None
     call, body = Node.result(op.outputs[0], graph), program_of(op.params["call_jaxpr"])
     arguments = call_arguments(call)
-    inner = Graph(body, ())
+    inner = Graph(body)
     comparison = next((step for step in body.ops if step.name == "lt"), None)
     if not arguments or comparison is None:
         return None

@@ -14,9 +14,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from ...ad.registry import pattern
+from ...ir.graph import Graph
 from ...ir.program import Op, dependents
-from ...ir.rewriter import Graph, Rewrite
+from ...ir.rewriter import Rewrite, pattern
 from ...numerics.polynomials import horner
 from ..edges.operations import SMOOTH
 from ..edges.series import Algebra, Monomial, NoSeriesError, Series
@@ -156,7 +156,7 @@ def _may_be_singular(x: Node, series: Series) -> bool:
     return any((op.name in _SINGULAR or op.has_jaxprs) and op.outputs[0] in graph.active for op in before)
 
 
-@pattern("select_n", fast=False, early=True)  # before a guard against infinities comes between its ops
+@pattern("select_n")  # before a guard against infinities comes between its ops
 def special_case_of_smooth_function(op: Op, graph: Graph) -> Rewrite | None:
     case = _special_case(Node.result(op.outputs[0], graph)) if op.outputs[0].aval.dtype.kind != "c" else None
     if case is None or case[3].name not in _EXPANDED or case[0].atom.aval.dtype.kind == "c":
@@ -193,7 +193,7 @@ def _is_function_of(node: Node, x: Node, depth: int = 6) -> bool:
     return depth > 0 and node.name in _EXPANDED and all(_is_function_of(a, x, depth - 1) for a in node.operands())
 
 
-@pattern("div", fast=False)
+@pattern("div")
 def quotient_of_zeros(op: Op, graph: Graph) -> Rewrite | None:
     """A function of one variable, such as ``log1p(x) / x``, with no special case. It stays NaN at 0 itself."""
     if not all(atom in graph.active for atom in op.inputs) or op.outputs[0].aval.dtype.kind == "c":

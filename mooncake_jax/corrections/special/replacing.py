@@ -11,10 +11,13 @@ import jax.numpy as jnp
 from ... import _compat
 from ...ad.cotangents import Cotangent, keep_live, masked, unmask
 from ...ad.define import total
-from ...ad.registry import BUILT_IN, Rule, pattern, register
+from ...ad.registry import BUILT_IN, Rule, register
 from ...ad.site import Site
+from ...ir.fused import fused
+from ...ir.graph import Graph
 from ...ir.program import Op
-from ...ir.rewriter import Graph, Rewrite, fused, jax_function
+from ...ir.rewriter import Rewrite, pattern
+from ...ir.structure import jax_function
 from ...rules.slopes import in_full_precision
 from .expressions import Node, call_arguments
 
@@ -98,7 +101,7 @@ def replace_slopes(sources: Sequence[str], *slopes: Slope) -> None:
     corrects(*sources)(lambda y, *xs: with_slopes(y, xs, slopes))
 
 
-@pattern("custom_jvp_call", fast=False)
+@pattern("custom_jvp_call")
 def special_function(op: Op, graph: Graph) -> Rewrite | None:
     correction = _CORRECTIONS.get(jax_function(op))
     arguments = correction and call_arguments(Node.result(op.outputs[0], graph))

@@ -5,14 +5,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from ...ad.registry import pattern
+from ...ir.graph import Graph
 from ...ir.program import Op
-from ...ir.rewriter import Graph, Rewrite, jax_function
+from ...ir.rewriter import Rewrite, pattern
+from ...ir.structure import jax_function
 from .expressions import Node, call_arguments
 from .replacing import differentiated_as, rewritten, with_slopes
 
 
-@pattern("sqrt", fast=False)
+@pattern("sqrt")
 def sine_from_cosine(op: Op, graph: Graph) -> Rewrite | None:
     """``sqrt(1 - cos(x)**2)`` is ``abs(sin(x))``. ``sph_harm_y`` spells it so, and has NaN slopes at the poles."""
     difference = graph.producer(op.inputs[0], "sub")
@@ -30,7 +31,7 @@ def _log_cosh_slope(y: Any, x: Any) -> Any:
     return lax.tanh(x)
 
 
-@pattern("custom_jvp_call", fast=False)
+@pattern("custom_jvp_call")
 def log_cosh(op: Op, graph: Graph) -> Rewrite | None:
     """``logaddexp(x, -x)``, as in ``logistic.logpdf``, whose two shares cancel near 0."""
     if not any(graph.producer(atom, "neg") for atom in op.inputs) or jax_function(op) != "lax/other.py:logaddexp":

@@ -7,56 +7,60 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...ad.cotangents import Cotangent, masked, unmask, vary_like
-from ...ad.registry import built_in, pattern
+from ... import tuning
+from ...ad.cotangents import Cotangent, masked, unmask
+from ...ad.registry import built_in
 from ...ad.site import Site
-from ...backends.xla_cpu.tiles import Window, has_staircase, overflows_tile
+from ...backends.xla_cpu.tiles import Window, has_staircase
+from ...ir.graph import Graph
 from ...ir.program import Op
-from ...ir.read import program_of
-from ...ir.rewriter import Graph, Rewrite, fused, jax_function
+from ...ir.rewriter import Match, NearMiss, Rewrite, pattern
+from ...ir.stage import stage
+from ...ir.types import vary_like
 from ...ir.views import Formula, View, arrange, is_large_real
 from ...ops import attention as kernels
 from ...ops.attention import Inputs, Scoring
-from .attention_structure import Roles, Weights, find_roles, find_weights, is_sealed
-from .softmax import JAX_SOFTMAX
+from ...ops.kernel import KERNEL_OPS, REFERENCE_ONLY
+from .attention_structure import Roles, Search, Weights, find_roles, is_sealed
 
 
-@fused("attention")
-def _attention(*arrays: Any, tree: Any, scoring: Scoring, precisions: tuple[Any, Any], dtypes: tuple[Any, ...]) -> Any:
-    """For forward mode: two stock products, in the precisions and dtypes that the user's code had."""
-    inputs, (product_dtype, softmax_dtype, weights_dtype, out_dtype) = tree.unflatten(arrays), dtypes
-    products = jnp.matmul(inputs.query, inputs.key.mT, precision=precisions[0], preferred_element_type=product_dtype)
-    weights = kernels.all_weights(products.astype(softmax_dtype), inputs, scoring).astype(weights_dtype)
-    return jnp.matmul(weights, inputs.value, precision=precisions[1], preferred_element_type=out_dtype)
-
-
-@built_in("reverse", "attention", fast=True, masks=True)
+@built_in("reverse", kernels.attention_op.name, fast=True, masks=True)
 def tiled_attention(site: Site) -> Callable[..., Any] | None:
-    tree, scoring, out_dtype = site.params["tree"], site.params["scoring"], site.out_avals[0].dtype
+    if any(site.wanted[1:]) or not site.is_tuned_for_cpu:
+        return None
+    tree, scoring = site.params["tree"], site.params["scoring"]
     by_bias = bool(tree.unflatten(site.active).bias)
     strategies: dict[Any, str] = {True: "causal", False: "every tile", None: "causal if the mask is, at run time"}
     site.note(strategies.get(scoring.causal, "a sliding window"))
 
     def rule(*arrays: Any) -> Any:
         inputs = tree.unflatten(arrays)
-        out, saved = kernels.attention(inputs, scoring)
+        results = site.bind(*arrays)
 
-        def pullback(cotangent: Cotangent) -> list[Cotangent]:
-            dout, live = unmask(cotangent)
+        def pullback(cotangents: Sequence[Cotangent]) -> list[Cotangent]:
+            dout, live = unmask(cotangents[0])
             rows = None if live is None else live.any(-1, keepdims=True)
-            dq, dk, dv, dbias = kernels.attention_pullback(
-                inputs, scoring, out, saved, dout, by_bias=by_bias, live=rows
-            )
-            found = [masked(dq, rows), dk, dv, masked(dbias, _live_bias(inputs, scoring, rows)) if by_bias else None]
-            return (found + [None] * len(arrays))[: len(arrays)]  # dropout and the mask have no cotangent
+            dq, dk, dv, *dbias = kernels.attention_pullback(results, dout, inputs, scoring, by_bias=by_bias, live=rows)
+            found = [masked(dq, rows), dk, dv, *(masked(d, _live_bias(inputs, scoring, rows)) for d in dbias)]
+            return found + [None] * (len(arrays) - len(found))  # dropout and the mask have no cotangent
 
-        return out.astype(out_dtype), pullback
+        return results, pullback
 
     return rule
+
+
+@built_in("forward", kernels.attention_op.name, kernels.pullback_op.name, fast=True)
+def tangents_in_tiles(site: Site) -> Callable[..., Any] | None:
+    """The derivative of the loops over tiles keeps memory linear, which that of the reference body would not."""
+    if not site.is_tuned_for_cpu or REFERENCE_ONLY in site.params:
+        return None
+    (in_tiles,) = KERNEL_OPS[site.op.name].implementations["cpu"]
+    target = dataclasses.replace(site.target, partitioned=True)  # for all that is known yet
+    program, _ = stage(functools.partial(in_tiles, target, **site.params), *site.avals)
+    return site.pushforward(program, site.active, site.wanted).as_rule() if program.outputs else None
 
 
 def _live_bias(inputs: Inputs, scoring: Scoring, rows: Any) -> Any:
@@ -67,28 +71,25 @@ def _live_bias(inputs: Inputs, scoring: Scoring, rows: Any) -> Any:
     return functools.reduce(operator.and_, conditions).any(shared, keepdims=True)
 
 
-@pattern("custom_jvp_call", cpu=True, early=True)
-def softmax_with_mask(op: Op, graph: Graph) -> Rewrite | None:
-    """Open the newer JAX's ``softmax(x, where=mask)``, so that the next pattern sees its steps."""
-    if len(op.inputs) != 2 or jax_function(op) not in JAX_SOFTMAX or op.inputs[1].aval.dtype != bool:
-        return None
-    is_large = is_large_real(op.outputs[0], kernels.LEAST_SCORES)
-    return Rewrite(op.inputs, program_of(op.params["call_jaxpr"]).run) if is_large else None
-
-
-@pattern("dot_general", cpu=True)
-def attention(op: Op, graph: Graph) -> Rewrite | None:
+@pattern("dot_general", cpu=True, frozen=True)
+def attention(op: Op, graph: Graph) -> Match:
     """``softmax(query @ key.T) @ value`` in any layout, with a scale, a bias, a mask and dropout."""
     for side, contracted in enumerate(op.params["dimension_numbers"][0]):
-        if len(contracted) != 1 or not is_large_real(op.inputs[side], kernels.LEAST_SCORES):
+        least = tuning.ATTENTION_LEAST_QUERIES * tuning.ATTENTION_LEAST_KEYS
+        if len(contracted) != 1 or not is_large_real(op.inputs[side], least):
             continue
-        weights = find_weights(graph, View.of(op.inputs[side]), contracted[0])
-        roles = None if weights is None else find_roles(weights.scores, op, side)
-        if weights is not None and roles is not None:
-            match = _Match(graph, op, side, weights, roles)
-            inputs = [view.atom for view in match.views]
-            if match.suits_tiles() and is_sealed(graph, weights.scores.product, op, inputs):
-                return Rewrite(inputs, match.rewritten)
+        search = Search(graph)
+        if (weights := search.weights(View.of(op.inputs[side]), contracted[0])) is None:
+            if (reason := search.obstacle(op.inputs[side])) is None:
+                continue
+            return NearMiss(reason)
+        if (roles := find_roles(weights.scores, op, side)) is None:
+            return NearMiss("the two products do not have the axes of queries, keys and values")
+        match = _Match(graph, op, side, weights, roles)
+        inputs = [view.atom for view in match.views]
+        if not is_sealed(graph, weights.scores.product, op, inputs):
+            return NearMiss("the scores or the weights are used elsewhere too, so they must all be kept")
+        return NearMiss(reason) if (reason := match.obstacle()) else Rewrite(inputs, match.rewritten)
     return None
 
 
@@ -120,16 +121,7 @@ class _Match:
         factors = [view for view, _ in (*self.query_factors, *weights.factors)]
         operands = [*self.biases, *self.mask_operands, *self.dropout_operands, *factors]
         self.views = list(dict.fromkeys([roles.query, roles.key, roles.value, *operands]))
-        if roles.batch_axis is not None and self._should_split_batch(operands):
-            self.roles = dataclasses.replace(roles, batch_axis=None, head_axes=(roles.batch_axis, *roles.head_axes))
         self.outer = [self.roles.batch_axis, *self.roles.head_axes]
-
-    def _should_split_batch(self, operands: Sequence[View]) -> bool:
-        """A large batch that cannot be sharded is taken as more heads, unless that would repeat a large operand."""
-        roles, pair = self.roles, {self.roles.query_axis, self.roles.key_axis}
-        repeated = [view for view in operands if pair < view.span < pair | {roles.batch_axis, *roles.head_axes}]
-        batch = self.frame.shape[roles.batch_axis]
-        return jax.device_count() == 1 and not repeated and overflows_tile(batch, *self.lengths)
 
     def _formula(self, conditions: Sequence[tuple[View, bool]], operands: list[View]) -> Formula | None:
         """That they all hold, taken apart until no operand has an entry for each pair of query and key."""
@@ -143,19 +135,20 @@ class _Match:
         terms = [value if times == 1 else value * times for value, (_, times) in zip(values, self.scores.biases)]
         return functools.reduce(operator.add, terms) if terms else None
 
-    def suits_tiles(self) -> bool:
-        roles = self.roles
+    def obstacle(self) -> str | None:
+        roles, (queries, keys) = self.roles, self.lengths
+        if not all(is_large_real(view.atom, 1) for view in (roles.query, roles.key, roles.value)):
+            return "the queries, keys or values are empty, or are not real floats of 16 bits or more"
         depth = max(view.atom.aval.shape[view.axes.index(roles.depth)] for view in (roles.query, roles.value))
-        is_masked = bool(self.scores.masks or self.biases)
-        partitions = [pair for view in self.views for pair in zip(view.atom.aval.sharding.spec, view.axes)]
-        return (
-            all(is_large_real(view.atom, 1) for view in (roles.query, roles.key, roles.value))
-            and kernels.is_worth_tiling(self.frame.size, *self.lengths, depth, is_masked=is_masked)
-            # Moved in front of the product, a factor could overflow float16.
-            and not (self.query_factors and roles.query.atom.aval.dtype == np.float16)
-            and all(roles.key_axis not in view.span for view, _ in self.query_factors)
-            and all(mesh_axes is None or axis == roles.batch_axis for mesh_axes, axis in partitions)
-        )
+        if not kernels.suits_tiles(queries, keys, depth):
+            return f"with {queries} queries, {keys} keys and a depth of {depth}, keeping the scores is faster"
+        if self.query_factors and roles.query.atom.aval.dtype == np.float16:
+            return "the scale is not a constant, and could overflow float16 if it were applied to the queries"
+        if any(roles.key_axis in view.span for view, _ in self.query_factors):
+            return "the scores are multiplied by a factor that differs between keys"
+        partitions = (pair for view in self.views for pair in zip(view.atom.aval.sharding.spec, view.axes))
+        is_sharded = any(mesh_axes is not None and axis != roles.batch_axis for mesh_axes, axis in partitions)
+        return "an axis other than the batch is sharded" if is_sharded else None
 
     def _may_discard_nan(self) -> bool:
         """Whether selecting the weights may be how the program gets rid of a query whose softmax is NaN."""
@@ -177,14 +170,9 @@ class _Match:
             bias = self._total_bias([np.asarray(bias, np.float64) for bias in biases])
             query, key = (np.empty((1, 1, length, 0)) for length in self.lengths)
             return kernels.known_skipping(Inputs(query, key, None, bias, (), operands), self.scoring)
-        # Looking through a sharded batch would take a collective.
-        return None if jax.device_count() == 1 or all(roles.batch_axis not in view.span for view in views) else False
+        return None
 
     def rewritten(self, *arrays: Any) -> Any:
-        with jax.numpy_dtype_promotion("standard"):  # the conversions between the steps are left out
-            return self._call_kernel(arrays)
-
-    def _call_kernel(self, arrays: Sequence[Any]) -> Any:
         roles, values, (out,) = self.roles, dict(zip(self.views, map(jnp.asarray, arrays))), self.second.outputs
         outer_shape = tuple(1 if axis is None else self.frame.shape[axis] for axis in self.outer)
 
@@ -216,13 +204,10 @@ class _Match:
             dropout.append(1 / factor if divides else factor)
         bias = self._total_bias(per_score(self.biases))
 
-        leaves, tree = jax.tree.flatten(Inputs(query, key, value, bias, dropout, per_score(self.mask_operands)))
-        first = self.scores.product
-        precisions = (first.params["precision"], self.second.params["precision"])
-        dtypes = (first.outputs[0].aval.dtype, self.weights.logits.aval.dtype, self.frame.dtype, out.aval.dtype)
+        inputs = Inputs(query, key, value, bias, dropout, per_score(self.mask_operands))
         is_useful = has_staircase(*self.lengths) or isinstance(self.causal, Window)
         scoring = dataclasses.replace(self.scoring, causal=is_useful and self.causal)
-        result = _attention(*leaves, tree=tree, scoring=scoring, precisions=precisions, dtypes=dtypes)
+        result = kernels.attention(inputs, scoring)[0].astype(out.aval.dtype)
         if self.kept is not None and self._may_discard_nan():
             result = jnp.where(dropout[0].any(-1, keepdims=True), result, 0)
         order = [*self.outer, roles.query_axis, roles.depth]

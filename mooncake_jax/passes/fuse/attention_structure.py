@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
+from ...ad.registry import label
+from ...ir.graph import Graph
+from ...ir.products import sides
 from ...ir.program import Atom, Op
-from ...ir.rewriter import Graph
+from ...ir.traits import PRODUCTS, SELECTS, VIEWS
 from ...ir.views import View
-from ...rules.products import sides
-from .softmax import before_subtracting_peak, is_float, softmax_logits
+from .softmax import before_subtracting_peak, is_real, softmax_logits
 
 _LONGEST_CHAIN = 10
 
@@ -33,59 +36,105 @@ class Weights:
     """``where(kept, softmax(scores) * factors, 0)``."""
 
     scores: Scores
-    logits: Atom
     factors: tuple[tuple[View, bool], ...] = ()
     kept: tuple[tuple[View, bool], ...] = ()
 
 
-def find_weights(graph: Graph, view: View, key_axis: int, steps: int = _LONGEST_CHAIN) -> Weights | None:
-    """Read back from an operand of the second product to the first."""
-    if (found := _step(graph, view, steps)) is None:
-        return None
-    view, op = found
-    if (softmax := softmax_logits(graph, view)) is not None:
-        logits, axes = before_subtracting_peak(graph, *softmax), softmax[1]
-        scores = _find_scores(graph, logits, _LONGEST_CHAIN) if axes == {key_axis} else None
-        return None if scores is None else Weights(scores, logits.atom)
-    for main, others in _main_operands(view, op, ("mul", "div", "select_n", "convert_element_type")):
-        if any(other.atom in graph.active for other in others):
-            continue
-        if (inner := find_weights(graph, main, key_axis, steps - 1)) is None:
-            continue
-        if op.name == "select_n":
-            kept = (others[0].source(graph), main.atom is op.inputs[2])
-            return dataclasses.replace(inner, kept=(*inner.kept, kept)) if others[1].scalar(graph) == 0 else None
-        return dataclasses.replace(
-            inner, factors=(*inner.factors, *((other.source(graph), op.name == "div") for other in others))
-        )
-    return None
+class Search:
+    """Reads back from an operand of the second product to the first, and notes why it cannot get past an op."""
 
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._reasons: dict[Op, str] = {}
 
-def _find_scores(graph: Graph, view: View, steps: int) -> Scores | None:
-    if (found := _step(graph, view, steps)) is None:
+    def weights(self, view: View, key_axis: int, steps: int = _LONGEST_CHAIN) -> Weights | None:
+        graph = self.graph
+        if (found := _step(graph, view, steps)) is None:
+            return None
+        view, op = found
+        if (softmax := softmax_logits(graph, view)) is not None:
+            if softmax[1] != {key_axis}:
+                return self._stop(op, "the softmax is not over the keys alone")
+            logits = before_subtracting_peak(graph, *softmax)
+            scores = self._scores(logits, _LONGEST_CHAIN)
+            return None if scores is None else Weights(scores)
+        for main, others in _main_operands(view, op, ("mul", "div", "convert_element_type", *SELECTS)):
+            if (inner := self.weights(main, key_axis, steps - 1)) is None:
+                continue
+            if any(other.atom in graph.active for other in others):
+                return self._stop(op, "the weights are scaled by a value that is being differentiated")
+            if op.name not in SELECTS:
+                factors = ((other.source(graph), op.name == "div") for other in others)
+                return dataclasses.replace(inner, factors=(*inner.factors, *factors))
+            if others[1].scalar(graph) != 0:
+                return self._stop(op, "the weights that are dropped are not replaced by the constant 0")
+            return dataclasses.replace(inner, kept=(*inner.kept, (others[0].source(graph), main.atom is op.inputs[2])))
         return None
-    view, op = found
-    if op.name == "dot_general":
-        return Scores(op, view)
-    for main, others in _main_operands(
-        view, op, ("mul", "div", "add", "sub", "tanh", "select_n", "convert_element_type")
-    ):
-        if (inner := _find_scores(graph, main, steps - 1)) is None:
-            continue
-        if op.name == "convert_element_type":
-            return inner
-        if op.name == "tanh":
-            return None if inner.biases or inner.masks or inner.cap else dataclasses.replace(inner, cap=1.0)
-        if op.name == "select_n":
-            fill, mask = others[1].scalar(graph), (others[0].source(graph), main.atom is op.inputs[2])
-            same_fill = fill is not None and inner.fill in (None, fill)
-            return dataclasses.replace(inner, masks=(*inner.masks, mask), fill=fill) if same_fill else None
-        other = others[0].source(graph)
-        if op.name in ("add", "sub") and inner.fill in (None, -math.inf):  # any other fill would get the bias too
-            return dataclasses.replace(inner, biases=(*inner.biases, (other, 1 if op.name == "add" else -1)))
-        if op.name in ("mul", "div") and (scaled := _scaled(graph, inner, other, op.name == "div")) is not None:
-            return scaled
-    return None
+
+    def _scores(self, view: View, steps: int) -> Scores | None:
+        graph = self.graph
+        if (found := _step(graph, view, steps)) is None:
+            return None
+        view, op = found
+        if op.name == "dot_general":
+            return Scores(op, view)
+        names = ("mul", "div", "add", "sub", "tanh", "convert_element_type", *SELECTS)
+        for main, others in _main_operands(view, op, names):
+            if (inner := self._scores(main, steps - 1)) is None:
+                continue
+            if op.name == "convert_element_type":
+                return inner
+            if op.name == "tanh":
+                if inner.biases or inner.masks or inner.cap:
+                    return self._stop(op, "the scores are capped after a mask, a bias or another cap")
+                return dataclasses.replace(inner, cap=1.0)
+            if op.name in SELECTS:
+                fill, mask = others[1].scalar(graph), (others[0].source(graph), main.atom is op.inputs[2])
+                if fill is None or inner.fill not in (None, fill):
+                    return self._stop(op, "the mask is not filled with one constant")
+                return dataclasses.replace(inner, masks=(*inner.masks, mask), fill=fill)
+            other = others[0].source(graph)
+            if op.name in ("mul", "div"):
+                if (scaled := _scaled(graph, inner, other, op.name == "div")) is not None:
+                    return scaled
+                self._stop(op, "after a mask, a bias or a cap, the scores are scaled by other than a constant up to 1")
+            elif inner.fill in (None, -math.inf):
+                return dataclasses.replace(inner, biases=(*inner.biases, (other, 1 if op.name == "add" else -1)))
+            else:
+                self._stop(op, "a bias is added after a mask whose fill is finite")
+        return None
+
+    def _stop(self, op: Op, reason: str) -> Any:
+        self._reasons[op] = reason
+
+    def obstacle(self, weights: Atom) -> str | None:
+        """Why the search failed, if ``weights`` does come from a softmax, and that from a product."""
+        after = self._path(weights, lambda atom: softmax_logits(self.graph, View.of(atom)) is not None)
+        if after is None:
+            return None
+        softmax = softmax_logits(self.graph, View.of(after[-1].outputs[0]))
+        assert softmax is not None
+        logits = before_subtracting_peak(self.graph, *softmax).atom
+        before = self._path(logits, lambda atom: self.graph.producer(atom, "dot_general") is not None)
+        if before is None:
+            return None
+        for op in reversed([*after, *before]):
+            if op in self._reasons:
+                return self._reasons[op]
+        known = {"mul", "div", "add", "sub", "tanh", "convert_element_type", *SELECTS, *VIEWS} - {"reshape"}
+        others = dict.fromkeys(label(op) for op in (*after[:-1], *before[:-1]) if op.name not in known)
+        return f"between the products, the kernel cannot take {' or '.join(others) or 'this order of steps'}"
+
+    def _path(self, atom: Atom, is_end: Callable[[Atom], bool], steps: int = _LONGEST_CHAIN) -> list[Op] | None:
+        """The ops of any kind back to a value for which ``is_end``, through real operands of the same size."""
+        op = self.graph.producer(atom)
+        if op is None or not is_real(atom) or is_end(atom):
+            return [op] if op is not None and is_real(atom) else None
+        operands = dict.fromkeys(x for x in op.inputs if getattr(x.aval, "size", None) == atom.aval.size)
+        for operand in operands if steps and op.name not in PRODUCTS else ():
+            if (rest := self._path(operand, is_end, steps - 1)) is not None:
+                return [op, *rest]
+        return None
 
 
 def _scaled(graph: Graph, scores: Scores, factor: View, divides: bool) -> Scores | None:
@@ -110,15 +159,15 @@ def _step(graph: Graph, view: View, steps: int) -> tuple[View, Op] | None:
     """The op behind a value that has an element for every score."""
     source = view.source(graph)
     op = graph.producer(source.atom)
-    return (source, op) if op is not None and steps > 0 and source.span == view.span and is_float(source.atom) else None
+    return (source, op) if op is not None and steps > 0 and source.span == view.span and is_real(source.atom) else None
 
 
 def _main_operands(view: View, op: Op, names: Sequence[str]) -> list[tuple[View, list[View]]]:
     """For an elementwise op, each operand that might lead back to the first product, with the others."""
-    if op.name not in names or (op.name == "select_n" and (len(op.inputs) != 3 or op.inputs[0].aval.dtype != bool)):
+    if op.name not in names or (op.name in SELECTS and (len(op.inputs) != 3 or op.inputs[0].aval.dtype != bool)):
         return []
     operands = view.operands(op)
-    positions = {"select_n": (2, 1), "mul": (0, 1), "add": (0, 1)}.get(op.name, (0,))
+    positions = (2, 1) if op.name in SELECTS else (0, 1) if op.name in ("mul", "add") else (0,)
     return [(operands[i], operands[:i] + operands[i + 1 :]) for i in positions if operands[i].span == view.span]
 
 

@@ -1,72 +1,62 @@
-"""Convolution on the CPU by the formulations in ``kernels/conv``, in the forward pass as well as the derivative."""
+"""Convolution on a CPU by our kernel op, in the forward pass as well as the derivative."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
+from jax import lax
 
 from ...ad.cotangents import Cotangent
-from ...ad.define import cast, total
+from ...ad.masks import OPERANDS, pull_back_convolution
 from ...ad.registry import built_in
 from ...ad.site import Site
-from ...numerics.geometry import Role
+from ...ir.fused import fused
+from ...ir.graph import Graph
+from ...ir.program import Op
+from ...ir.rewriter import Match, NearMiss, Rewrite, pattern
+from ...ir.types import cast
+from ...numerics.convolution import Convolution
+from ...numerics.geometry import ROLES, Role
 from ...ops.convolution import Contraction, suits
-from ...rules.convolution import OPERANDS, Gradients, convolution_at, pull_back
 
 
-@built_in("reverse", "conv_general_dilated", fast=True, masks=True)
-def fast_convolution(site: Site) -> Callable[..., Any] | None:
-    roles = tuple(role for role, active in zip(OPERANDS, site.active) if active)
-    find = _kernels(site, ("output",), roles)
-    if find is None:
-        return None
+def _find(plain: Convolution, avals: Mapping[Role, Any], roles: tuple[Role, ...], arrays: Mapping[Role, Any]) -> Any:
+    """The kernel op, on arrays with the layout and the types that the program has."""
+    canonical = {role: plain.to_canonical(role, cast(x, avals["output"].dtype)) for role, x in arrays.items()}
+    found = Contraction(plain.geometry, roles, plain.precision)(canonical)
+    return {role: cast(plain.from_canonical(role, found[role]), avals[role].dtype) for role in roles}
+
+
+@fused("convolution")
+def _convolution(x: Any, w: Any, *, plain: Convolution, result: Any) -> Any:
+    return _find(plain, {"output": result}, ("output",), {"input": x, "filter": w})["output"]
+
+
+@pattern("conv_general_dilated", cpu=True, frozen=True)
+def convolution(op: Op, graph: Graph) -> Match:
+    x, w, y = (atom.aval for atom in (*op.inputs, *op.outputs))
+    plain = Convolution.from_params(x.shape, w.shape, **op.params)
+    if not suits(plain.geometry, x, w, y):
+        return NearMiss("the kernels take no integer, empty or explicitly sharded array")
+    if y.dtype != x.dtype:  # whoever asks for a wider result does not want Winograd's rounding
+        plain = dataclasses.replace(plain, precision=(lax.Precision.HIGHEST,) * 2)
+    return Rewrite(op.inputs, functools.partial(_convolution, plain=plain, result=y))
+
+
+@built_in("reverse", "convolution", fast=True, masks=True)
+def fast_convolution(site: Site) -> Callable[..., Any]:
+    plain, roles = site.params["plain"], tuple(role for role, active in zip(OPERANDS, site.active) if active)
+    find = functools.partial(_find, plain, dict(zip(ROLES, (*site.avals, *site.out_avals))))
+    if site.context.explains:
+        uses = (Contraction(plain.geometry, each, plain.precision) for each in (("output",), roles))
+        site.note("; ".join(use.describe(site.target, site.out_avals[0].dtype) for use in uses))
 
     def rule(x: Any, w: Any) -> Any:
-        operands = dict(zip(OPERANDS, (x, w)))
-
         def pullback(cotangent: Cotangent) -> list[Cotangent]:
-            found = pull_back(convolution_at(site), find, roles, operands, cotangent)
+            found = pull_back_convolution(plain, find, roles, {"input": x, "filter": w}, cotangent)
             return [found.get(role) for role in OPERANDS]
 
-        return find(("output",), operands)["output"], pullback
+        return site.bind(x, w), pullback
 
     return rule
-
-
-@built_in("forward", "conv_general_dilated", fast=True)
-def fast_convolution_pushforward(site: Site) -> Callable[..., Any] | None:
-    find = _kernels(site, ("output",))
-    if find is None:
-        return None
-
-    def convolve(*operands: Any) -> Any:
-        return find(("output",), dict(zip(OPERANDS, operands)))["output"]
-
-    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        (x, w), (dx, dw) = primals, tangents
-        return convolve(x, w), total([convolve(a, b) for a, b in ((dx, w), (x, dw)) if a is not None and b is not None])
-
-    return rule
-
-
-def _kernels(site: Site, *uses: tuple[Role, ...]) -> Gradients | None:
-    """The kernels, on arrays with the op's layout and types, or ``None`` where the stock operations are needed."""
-    convolution = convolution_at(site)
-    avals = dict(zip((*OPERANDS, "output"), (*site.avals, *site.out_avals)))
-    if not suits(convolution.geometry, *avals.values()):
-        return site.note("the kernels take no integer, empty or explicitly sharded array")
-    if site.platform != "cpu":
-        return site.note("not a CPU")
-    dtype = avals["output"].dtype
-    # Whoever asks for a wider result does not want Winograd's rounding.
-    precision = convolution.precision if dtype == avals["input"].dtype else (jax.lax.Precision.HIGHEST,) * 2
-    contraction = functools.partial(Contraction, convolution.geometry, precision=precision)
-    site.note("; ".join(contraction(roles).describe(dtype) for roles in uses))
-
-    def find(roles: tuple[Role, ...], arrays: Mapping[Role, Any]) -> dict[Role, Any]:
-        canonical = {role: convolution.to_canonical(role, cast(array, dtype)) for role, array in arrays.items()}
-        found = contraction(roles)(canonical)
-        return {role: cast(convolution.from_canonical(role, found[role]), avals[role].dtype) for role in roles}
-
-    return find

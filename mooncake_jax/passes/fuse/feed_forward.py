@@ -14,29 +14,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ... import tuning
 from ...ad.cotangents import Cotangent, Masked, dense, dense_form, keep_live, masked, unmask
-from ...ad.registry import TARGET_PARAM, built_in, pattern
+from ...ad.registry import OWNER_PARAM, built_in
 from ...ad.site import Site
-from ...ir.program import Atom, Op, nbytes
-from ...ir.rewriter import Graph, Rewrite, fused, jax_function
+from ...ir.fused import fused
+from ...ir.graph import Graph
+from ...ir.program import Atom, Op
+from ...ir.rewriter import Rewrite, pattern
 from ...ir.stage import stage
-from ...ir.traits import is_elementwise
+from ...ir.structure import jax_function
+from ...ir.traits import is_cheap_elementwise
+from ...ir.types import nbytes
 
-_LEAST_BYTES = 6 * 2**20  # of one wide value
-_CHUNK_BYTES = 2**21
-_MOST_TERMS = 192  # multiplications spent again on each wide element
-_MOST_STEPS = 64
+_MOST_NODES = 64
 
-# JAX's custom_jvp functions hold jaxprs of one shape, so they are called afresh on a chunk.
-_STOCK_FUNCTIONS: dict[str | None, Callable[..., Any]] = {
-    "nn/functions.py:relu": jax.nn.relu,
-    "nn/functions.py:relu6": jax.nn.relu6,
-    "lax/other.py:logaddexp": jnp.logaddexp,
-}
+# Fused ops that take any shape. A body has just one, so these are called afresh on a chunk.
+_ANY_SHAPE = ("relu", "logaddexp", "select_along")
 
 
 @dataclasses.dataclass(frozen=True)
-class _Step:
+class _Node:
     """One wide value: ``function`` of earlier ones, or else of ``x`` and an operand, or an operand broadcast."""
 
     kind: str  # "apply", "product" or "operand"
@@ -45,22 +43,22 @@ class _Step:
     params: tuple[tuple[str, Any], ...] = ()
 
 
-def _rows_through(x: Any, narrowing: Any, operands: Sequence[Any], steps: Sequence[_Step]) -> Any:
+def _rows_through(x: Any, narrowing: Any, operands: Sequence[Any], nodes: Sequence[_Node]) -> Any:
     shape = (x.shape[0], narrowing.shape[0])
     wide: list[Any] = []
-    for step in steps:
-        if step.kind == "apply":
-            wide.append(step.function(*(wide[index] for index in step.sources), **dict(step.params)))
-        elif step.kind == "product":
-            wide.append(x @ operands[step.sources[0]])
+    for node in nodes:
+        if node.kind == "apply":
+            wide.append(node.function(*(wide[index] for index in node.sources), **dict(node.params)))
+        elif node.kind == "product":
+            wide.append(x @ operands[node.sources[0]])
         else:
-            wide.append(jnp.broadcast_to(operands[step.sources[0]], shape))
+            wide.append(jnp.broadcast_to(operands[node.sources[0]], shape))
     return wide[-1] @ narrowing
 
 
 @fused("feed_forward")
-def _feed_forward(x: Any, narrowing: Any, *operands: Any, steps: tuple[_Step, ...]) -> Any:
-    return _rows_through(x, narrowing, operands, steps)
+def _feed_forward(x: Any, narrowing: Any, *operands: Any, nodes: tuple[_Node, ...]) -> Any:
+    return _rows_through(x, narrowing, operands, nodes)
 
 
 def _as_layer(op: Op | None) -> tuple[Atom, Atom, bool] | None:
@@ -76,7 +74,7 @@ def _as_layer(op: Op | None) -> tuple[Atom, Atom, bool] | None:
 
 def _activation(op: Op) -> Callable[..., Any] | None:
     """The ``mj.primitive`` that ``op`` calls, if it is an elementwise function of arrays, as ``mj.nn``'s are."""
-    target = op.params.get(TARGET_PARAM)
+    target = op.params.get(OWNER_PARAM)
     if target is None or not target.elementwise:
         return None
     call, flat = op.params["call"], [jax.tree.structure((0,) * len(op.inputs)), jax.tree.structure(0)]
@@ -89,23 +87,23 @@ class _Block:
     def __init__(self, graph: Graph, shape: tuple[int, ...]) -> None:
         self.graph, self.shape = graph, shape
         self.x: Atom | None = None
-        self.steps: list[_Step] = []
+        self.nodes: list[_Node] = []
         self.operands: list[tuple[Atom, Callable[[Any], Any]]] = []
         self.ops: set[Op] = set()
         self._indices: dict[Atom, int | None] = {}
 
     def index(self, atom: Atom) -> int | None:
         if atom not in self._indices:
-            step = self._step(atom) if len(self.ops) < _MOST_STEPS else None
-            self._indices[atom] = None if step is None else len(self.steps)
-            self.steps += [] if step is None else [step]
+            node = self._node(atom) if len(self.ops) < _MOST_NODES else None
+            self._indices[atom] = None if node is None else len(self.nodes)
+            self.nodes += [] if node is None else [node]
         return self._indices[atom]
 
-    def _operand(self, kind: str, atom: Atom, prepare: Callable[[Any], Any]) -> _Step:
+    def _operand(self, kind: str, atom: Atom, prepare: Callable[[Any], Any]) -> _Node:
         self.operands.append((atom, prepare))
-        return _Step(kind, (len(self.operands) - 1,))
+        return _Node(kind, (len(self.operands) - 1,))
 
-    def _step(self, atom: Atom) -> _Step | None:
+    def _node(self, atom: Atom) -> _Node | None:
         shape, op = atom.aval.shape, self.graph.producer(atom)
         if math.prod(shape[:-1]) == 1:  # a bias or a scalar
             return self._operand("operand", atom, jnp.ravel)
@@ -120,13 +118,17 @@ class _Block:
             self.x = layer[0]
             return self._operand("product", layer[1], jnp.transpose if layer[2] else jnp.asarray)
         # Under vmap a call's body transposes its operands, or spreads one of lower rank along any axis.
-        if not is_elementwise(op) or any(operand.aval.ndim not in (0, len(shape)) for operand in op.inputs):
+        if not is_cheap_elementwise(op) or any(operand.aval.ndim not in (0, len(shape)) for operand in op.inputs):
             return None
-        is_primitive = not op.has_jaxprs and op.name != "name"
-        function = op.eqn.primitive.bind if is_primitive else _STOCK_FUNCTIONS.get(jax_function(op)) or _activation(op)
+        function, params = _activation(op), {}
+        if op.name in _ANY_SHAPE:
+            function, params = op.eqn.params["function"], {**op.params}
+        elif op.body is None and not op.has_jaxprs and op.name != "name":
+            function, params = op.eqn.primitive.bind, {**op.params}
+        elif jax_function(op) == "nn/functions.py:relu6":
+            function = jax.nn.relu6
         sources: Any = tuple(map(self.index, op.inputs)) if function else (None,)
-        params = tuple(op.params.items()) if is_primitive else ()
-        return None if None in sources else _Step("apply", sources, function, params)
+        return None if None in sources else _Node("apply", sources, function, tuple(params.items()))
 
 
 @pattern("dot_general", cpu=True)
@@ -134,22 +136,22 @@ def feed_forward_block(op: Op, graph: Graph) -> Rewrite | None:
     if (layer := _as_layer(op)) is None:
         return None
     wide, narrowing, transposed = layer
-    if nbytes(wide.aval) < _LEAST_BYTES or not wide.aval.sharding.mesh.empty:
+    if nbytes(wide.aval) < tuning.FEED_FORWARD_LEAST_BYTES or not wide.aval.sharding.mesh.empty:
         return None
     block = _Block(graph, wide.aval.shape)
     if block.index(wide) is None or block.x is None:
         return None
-    width, products = block.x.aval.shape[-1], sum(step.kind == "product" for step in block.steps)
+    width, products = block.x.aval.shape[-1], sum(node.kind == "product" for node in block.nodes)
     inner = [var for member in block.ops for var in member.outputs]
     is_private = all(not graph.is_output(var) and {*graph.users(var)} <= {op, *block.ops} for var in inner)
     if not width or not op.outputs[0].aval.size:
         return None
-    if not is_private or width * products > _MOST_TERMS or 2 * width > wide.aval.shape[-1]:
+    if not is_private or width * products > tuning.FEED_FORWARD_MOST_TERMS or 2 * width > wide.aval.shape[-1]:
         return None
 
     def rewritten(x: Any, weights: Any, *operands: Any) -> Any:
         prepared = [prepare(operand) for operand, (_, prepare) in zip(operands, block.operands)]
-        y = _feed_forward(x.reshape(-1, width), weights.T if transposed else weights, *prepared, steps=(*block.steps,))
+        y = _feed_forward(x.reshape(-1, width), weights.T if transposed else weights, *prepared, nodes=(*block.nodes,))
         return y.reshape(op.outputs[0].aval.shape)
 
     return Rewrite([block.x, narrowing, *(atom for atom, _ in block.operands)], rewritten)
@@ -157,14 +159,14 @@ def feed_forward_block(op: Op, graph: Graph) -> Rewrite | None:
 
 def _chunk_count(rows: int, wide_bytes: int) -> int | None:
     """A divisor of ``rows`` that gives chunks of about the right size."""
-    ideal = wide_bytes / _CHUNK_BYTES
+    ideal = wide_bytes / tuning.FEED_FORWARD_CHUNK_BYTES
     counts = [count for count in range(math.ceil(ideal / 1.5), math.ceil(ideal * 4)) if rows % count == 0]
     return min(counts, key=lambda count: abs(math.log(count / ideal)), default=None)
 
 
 @built_in("reverse", "feed_forward", fast=True, masks=True)
 def feed_forward_in_chunks(site: Site) -> Callable[..., Any] | None:
-    (x_aval, *others), steps, (form,) = site.avals, site.params["steps"], site.cotangents or ()
+    (x_aval, *others), nodes, (form,) = site.avals, site.params["nodes"], site.cotangents or ()
     rows = x_aval.shape[0]
     count = _chunk_count(rows, rows * others[0].shape[0] * x_aval.dtype.itemsize)
     if count is None:
@@ -173,7 +175,7 @@ def feed_forward_in_chunks(site: Site) -> Callable[..., Any] | None:
     has_dead_rows = isinstance(form, Masked) and form.live.shape == (rows, 1)
 
     def block(x: Any, narrowing: Any, *operands: Any) -> Any:
-        return _rows_through(x, narrowing, operands, steps)
+        return _rows_through(x, narrowing, operands, nodes)
 
     # A chunk is every `count`-th row, so a batch that turns out to be sharded stays where it is.
     def chunk(array: Any, index: Any) -> Any:

@@ -7,24 +7,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ... import tuning
 from ..._compat import Aval
 from ...ad.cotangents import Cotangent, Masked, unmask
-from ...ad.registry import built_in, pattern
+from ...ad.masks import restrict, used_matrices
+from ...ad.registry import built_in
 from ...ad.site import Site
+from ...backends.xla_cpu.cholesky import cholesky_pullback
+from ...ir.fused import fused
+from ...ir.graph import Graph
 from ...ir.program import Atom, Op
-from ...ir.rewriter import Graph, Rewrite, fused
-from ...numerics.linalg import cholesky_pullback
+from ...ir.rewriter import Rewrite, pattern
+from ...ir.traits import SELECTS
 from ...numerics.matrices import below_diagonal
-from ...rules.linalg.define import restrict, used_matrices
-
-# Smaller blocks save little arithmetic, and more of them than this take long to compile.
-_SMALLEST_BLOCK = 32
-_MOST_BLOCKS = 8
 
 
 def _is_worth_blocking(aval: Aval) -> bool:
     size = aval.shape[-1]
-    return aval.dtype in (jnp.float32, jnp.float64) and isinstance(size, int) and size >= 2 * _SMALLEST_BLOCK
+    return (
+        aval.dtype in (jnp.float32, jnp.float64) and isinstance(size, int) and size >= 2 * tuning.CHOLESKY_LEAST_BLOCK
+    )
 
 
 @fused("symmetrised_cholesky")
@@ -32,7 +34,15 @@ def _symmetrised_cholesky(a: Any) -> Any:
     return lax.linalg.cholesky(a, symmetrize_input=True)
 
 
-@pattern("select_n", cpu=True)
+_cholesky = fused("large_cholesky")(lambda a: lax.linalg.cholesky_p.bind(a))
+
+
+@pattern("cholesky", cpu=True)
+def large_cholesky(op: Op, graph: Graph) -> Rewrite | None:
+    return Rewrite(op.inputs, _cholesky) if _is_worth_blocking(op.inputs[0].aval) else None
+
+
+@pattern(*SELECTS, cpu=True)
 def cholesky_of_mean_with_transpose(op: Op, graph: Graph) -> Rewrite | None:
     """The gradient is symmetric as it comes, so the pullback of ``(a + aᵀ) / 2``, a slow transposition, can go."""
     aval = op.outputs[0].aval
@@ -63,21 +73,17 @@ def _keeps_lower_triangle(select: Op, graph: Graph) -> bool:
     return which is not None and other is not None and bool((which == triangle).all()) and not other.any()
 
 
-@built_in("reverse", "cholesky", "symmetrised_cholesky", fast=True, masks=True)
+@built_in("reverse", "large_cholesky", "symmetrised_cholesky", fast=True, masks=True)
 def blocked_cholesky(site: Site) -> Callable[..., Any] | None:
     (aval,) = site.avals
-    if not _is_worth_blocking(aval):
-        return site.note(f"not a float32 or float64 matrix of {2 * _SMALLEST_BLOCK} rows or more")
-    if site.platform != "cpu":
-        return site.note("not a CPU")
-    block = max(_SMALLEST_BLOCK, -(-aval.shape[-1] // _MOST_BLOCKS))
+    block = max(tuning.CHOLESKY_LEAST_BLOCK, -(-aval.shape[-1] // tuning.CHOLESKY_MOST_BLOCKS))
 
     def rule(a: Any) -> Any:
         lower = site.bind(a)
 
         def pullback(cotangent: Cotangent) -> list[Cotangent]:
             gradient = cholesky_pullback(lower, unmask(cotangent)[0], block)
-            folded = _onto_lower_triangle(gradient) if site.op.name == "cholesky" else gradient
+            folded = _onto_lower_triangle(gradient) if site.op.name == "large_cholesky" else gradient
             return [restrict(folded, used_matrices([cotangent], aval.ndim - 2))]
 
         return lower, pullback

@@ -14,22 +14,27 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ... import tuning
 from ...ad.cotangents import Cotangent, keep_live, masked, unmask
-from ...ad.define import unbroadcast
-from ...ad.registry import TARGET_PARAM, built_in, pattern
+from ...ad.define import unbroadcast, with_axes_kept
+from ...ad.registry import OWNER_PARAM, built_in
 from ...ad.site import Site
 from ...backends.xla_cpu import normalisation as kernels
 from ...backends.xla_cpu import sums
 from ...backends.xla_cpu.barriers import fusion_barrier
 from ...backends.xla_cpu.normalisation import Affine
+from ...ir.fused import fused
+from ...ir.graph import Graph
 from ...ir.program import Atom, Op
-from ...ir.rewriter import Graph, Rewrite, fused, jax_function
-from ...ir.views import Formula, View, broadcast_operand, deviation, is_large_real, is_private, with_axes_kept
+from ...ir.rewriter import Match, NearMiss, Rewrite, pattern
+from ...ir.structure import jax_function
+from ...ir.traits import KEEP_NAN, SELECTS
+from ...ir.views import Formula, View, broadcast_operand, deviation, is_large_real, is_private
 
 
 def _may_reassociate(atom: Atom) -> bool:
     """Not in float16, where a product of scales, or a sum before its scale, overflows at ordinary sizes."""
-    return is_large_real(atom, sums.LEAST_SIZE) and atom.aval.dtype != jnp.float16
+    return is_large_real(atom, tuning.SUM_LEAST_SIZE) and atom.aval.dtype != jnp.float16
 
 
 @fused("sum_of_squares")
@@ -88,14 +93,21 @@ def _any_like(live: Any, small: Any) -> Any:
     return None if live is None else live.any([axis for axis, n in enumerate(small.shape) if n == 1], keepdims=True)
 
 
-@built_in("reverse", "reduce_sum", fast=True, masks=True)
+_short_rows_sum = fused("sum_of_short_rows")(lambda x, axes: lax.reduce_sum(x, axes))
+
+
+@pattern("reduce_sum", cpu=True)
+def group_mean(op: Op, graph: Graph) -> Rewrite | None:
+    """That of a group normalisation with channels last, whose innermost axis is too short to vectorise."""
+    (x,), axes = op.inputs, tuple(map(int, op.params["axes"]))
+    if not is_large_real(x, tuning.SUM_LEAST_SIZE) or sums.short_rows(x.aval.shape, axes) is None:
+        return None
+    return Rewrite([x], functools.partial(_short_rows_sum, axes=axes))
+
+
+@built_in("reverse", "sum_of_short_rows", fast=True, masks=True)
 def sum_of_short_rows(site: Site) -> Callable[..., Any] | None:
-    """The mean of a group normalisation with channels last, whose innermost axis is too short to vectorise."""
-    axes = tuple(map(int, site.params["axes"]))
-    if not is_large_real(site.op.inputs[0], sums.LEAST_SIZE) or sums.short_rows(site.avals[0].shape, axes) is None:
-        return None
-    if site.platform != "cpu":
-        return None
+    axes = site.params["axes"]
 
     def rule(x: Any) -> Any:
         def pullback(cotangent: Cotangent) -> list[Cotangent]:
@@ -183,17 +195,17 @@ class _Product:
 
 def _comes_from_root(graph: Graph, atom: Atom, depth: int = 4) -> bool:
     op = graph.producer(View.of(atom).source(graph).atom)
-    if op is None or op.name in ("rsqrt", "sqrt", "pow"):
+    if op is None or op.name in ("rsqrt", "sqrt", "pow", "root_of_squares", "power_of_squares"):
         return op is not None
     passes = op.name in ("mul", "div", "add", "integer_pow", "convert_element_type", "reshape")
     return passes and depth > 0 and any(_comes_from_root(graph, earlier, depth - 1) for earlier in op.inputs)
 
 
 @pattern("add", "mul", "div", cpu=True)
-def normalised(op: Op, graph: Graph) -> Rewrite | None:
+def normalised(op: Op, graph: Graph) -> Match:
     """``(x - centre) * scale * gain + bias`` in any order, with any number of broadcast factors and divisors."""
     (out,) = op.outputs
-    if not _may_reassociate(out):
+    if not is_large_real(out, tuning.SUM_LEAST_SIZE):
         return None
     frame, bias, last = View.of(out), None, op
     if op.name == "add":
@@ -205,6 +217,8 @@ def normalised(op: Op, graph: Graph) -> Rewrite | None:
     product = _Product(graph, frame)
     if not product.include(last) or len(product.large) != 1 or not product.has_root:
         return None
+    if not _may_reassociate(out):
+        return NearMiss("in float16, the product of the scales could overflow")
     x, centre = deviation(graph, product.large[0]) or (product.large[0], None)
     views = [view for view in (centre, *product.operands, bias) if view is not None]
     if x.aval.mat != out.aval.mat or any(atom.aval.dtype != out.aval.dtype for atom in (x, *(v.atom for v in views))):
@@ -220,21 +234,14 @@ def normalised(op: Op, graph: Graph) -> Rewrite | None:
     return Rewrite([x, *(view.atom for view in views)], rewritten)
 
 
-# Ops whose result shows any NaN in their operand. Even `max`, which discards elements, never discards a NaN.
-_KEEP_NAN = frozenset(
-    [
-        *("add", "sub", "mul", "div", "neg", "max", "min", "clamp", "abs", "square", "integer_pow"),
-        *("exp", "expm1", "log1p", "sin", "tanh", "logistic", "erf", "erfc", "convert_element_type"),
-        *("reshape", "transpose", "squeeze", "concatenate", "pad"),
-        *("reduce_sum", "reduce_max", "reduce_window_sum", "reduce_window_max"),
-    ]
-)
-
-
-def _is_stock_layer(op: Op) -> bool:
+def _is_known_layer(op: Op) -> bool:
     """One of JAX's activations, or an activation or pooling of ``mj.nn``. Dropout is told apart by its mask."""
-    is_ours = getattr(op.params.get(TARGET_PARAM, op.name), "__module__", "").startswith("mooncake_jax.")
-    return jax_function(op) is not None or (is_ours and sum(atom.aval.size > 1 for atom in op.inputs) == 1)
+    is_ours = getattr(op.params.get(OWNER_PARAM, op.name), "__module__", "").startswith("mooncake_jax.")
+    return (
+        op.name in ("relu", "logaddexp")
+        or jax_function(op) is not None
+        or (is_ours and sum(atom.aval.size > 1 for atom in op.inputs) == 1)
+    )
 
 
 def _keeps_every_nan(graph: Graph, start: Atom, most_values: int = 64) -> bool:
@@ -249,9 +256,9 @@ def _keeps_every_nan(graph: Graph, start: Atom, most_values: int = 64) -> bool:
             outputs = [var for var in op.outputs if var in graph.active and var not in reached]
             if not outputs or op.name in ("dot_general", "conv_general_dilated"):
                 continue
-            if op.name == "select_n":  # harmless if every case has the NaN, as in a leaky relu
+            if op.name in SELECTS:  # harmless if every case has the NaN, as in a leaky relu
                 cases.update(op.inputs[1:])
-            elif op.name not in _KEEP_NAN and not _is_stock_layer(op):
+            elif op.name not in KEEP_NAN and not _is_known_layer(op):
                 return False
             reached.update(outputs)
             pending.extend(outputs)

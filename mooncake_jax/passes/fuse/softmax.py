@@ -11,20 +11,23 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from ... import tuning
 from ...ad.cotangents import Cotangent, keep_live, masked, unmask
-from ...ad.define import unbroadcast
+from ...ad.define import unbroadcast, with_axes_kept
 from ...ad.places import Indexed
-from ...ad.registry import built_in, pattern
+from ...ad.registry import built_in
 from ...ad.site import Site
 from ...backends.xla_cpu import softmax as kernels
-from ...backends.xla_cpu import sums
 from ...ir.exactness import Fusion
+from ...ir.fused import fused
+from ...ir.graph import Graph
 from ...ir.program import Atom, Op
 from ...ir.read import program_of
-from ...ir.rewriter import Graph, Rewrite, fused, jax_function
-from ...ir.structure import behind
-from ...ir.views import View, arrange, broadcast_operand, deviation, is_large_real, is_private, with_axes_kept
-from ...rules.control.loops.hints import in_order
+from ...ir.rewriter import Match, NearMiss, Rewrite, pattern
+from ...ir.structure import behind, jax_function
+from ...ir.traits import SELECTS
+from ...ir.views import View, arrange, broadcast_operand, deviation, is_large_real, is_private
+from ...ops.hints import in_order
 
 JAX_SOFTMAX = ("nn/functions.py:_softmax", "ops/special.py:_softmax")
 
@@ -35,18 +38,18 @@ def _sum_of_exponentials(x: Any, peak: Any, *, axes: tuple[int, ...], is_argumen
 
 
 @pattern("reduce_sum", cpu=True)
-def partition_function(op: Op, graph: Graph) -> Rewrite | None:
+def partition_function(op: Op, graph: Graph) -> Match:
     """``exp(x - peak).sum(axes)``, where the terms serve only the sum and the peak is constant along it."""
     (terms,), axes = op.inputs, tuple(map(int, op.params["axes"]))
     exp = graph.producer(terms, "exp")
-    if exp is None or not is_large_real(terms, sums.LEAST_SIZE) or not is_private(graph, terms):
+    if exp is None or not is_large_real(terms, tuning.SUM_LEAST_SIZE) or not is_private(graph, terms):
         return None
     found = deviation(graph, exp.inputs[0])
     if found is None or not found[1].span.isdisjoint(axes) or exp.params.get("accuracy") is not None:
         return None
     x, peak = found
     if _may_be_contracted(x, graph):
-        return None
+        return NearMiss("the logits are scaled, so their exponentials could round differently if computed again")
     params = {"axes": axes, "is_argument": graph.producer(View.of(x).source(graph).atom) is None}
     return Rewrite(
         [x, peak.atom], lambda x, value: _sum_of_exponentials(x, broadcast_operand(value, peak, x), **params)
@@ -83,7 +86,7 @@ def picked_log_probabilities(op: Op, graph: Graph) -> Rewrite | None:
     x, labels = op.inputs
     params, frame = op.params, View.of(x)
     fills = params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
-    if not is_large_real(x, sums.LEAST_SIZE) or (fills and not math.isnan(params["fill_value"] or 0)):
+    if not is_large_real(x, tuning.SUM_LEAST_SIZE) or (fills and not math.isnan(params["fill_value"] or 0)):
         return None
     shifts: list[View] = []
     while (found := deviation(graph, x)) is not None and _has_one_per_row(found[1], frame, op):
@@ -120,7 +123,7 @@ def _softmax(x: Any, *, axes: tuple[int, ...]) -> Any:
 @pattern("div", "custom_jvp_call", cpu=True)
 def whole_softmax(op: Op, graph: Graph) -> Rewrite | None:
     out = op.outputs[0]
-    found = softmax_logits(graph, View.of(out)) if is_large_real(out, sums.LEAST_SIZE) else None
+    found = softmax_logits(graph, View.of(out)) if is_large_real(out, tuning.SUM_LEAST_SIZE) else None
     if found is None or found[0].atom.aval.dtype != out.aval.dtype:
         return None
     logits, axes = found[0], tuple(sorted(found[1]))
@@ -170,7 +173,7 @@ def softmax_logits(graph: Graph, weights: View) -> tuple[View, frozenset[int]] |
 def _selection(graph: Graph, view: View, otherwise: float) -> tuple[View, View] | None:
     """``(mask, x)`` if this is ``where(mask, x, otherwise)``."""
     view = view.source(graph)
-    op = graph.producer(view.atom, "select_n")
+    op = graph.producer(view.atom, *SELECTS)
     if op is None or len(op.inputs) != 3:
         return None
     mask, fill, x = view.operands(op)
@@ -196,7 +199,7 @@ def before_subtracting_peak(graph: Graph, logits: View, axes: frozenset[int]) ->
 def _logits_of_call(call: Op, weights: View) -> tuple[View, frozenset[int]] | None:
     """Newer JAX gives softmax a rule of its own. Its body tells the axes, which ``vmap`` may have moved."""
     body = program_of(call.params["call_jaxpr"])
-    inside = Graph(body, body.inputs[:1])
+    inside = Graph(body, {body.inputs[0]})
     found = softmax_logits(inside, View(body.outputs[0], weights.axes).source(inside))
     if found is None:
         return None
@@ -209,9 +212,18 @@ def _unconverted(graph: Graph, view: View) -> View:
     """Half-precision sums are taken in float32 and converted back."""
     view = view.source(graph)
     op = graph.producer(view.atom, "convert_element_type")
-    between_floats = op is not None and is_float(op.inputs[0]) and is_float(view.atom)
+    between_floats = op is not None and is_real(op.inputs[0]) and is_real(view.atom)
     return _unconverted(graph, view.operands(op)[0]) if op is not None and between_floats else view
 
 
-def is_float(atom: Atom) -> bool:
+def is_real(atom: Atom) -> bool:
     return atom.aval.dtype.name in ("float16", "bfloat16", "float32", "float64")
+
+
+@pattern("custom_jvp_call", cpu=True, frozen=True)
+def softmax_with_mask(op: Op, graph: Graph) -> Rewrite | None:
+    """Open the newer JAX's ``softmax(x, where=mask)``, so that the pattern for attention sees its steps."""
+    if len(op.inputs) != 2 or jax_function(op) not in JAX_SOFTMAX or op.inputs[1].aval.dtype != bool:
+        return None
+    is_large = is_large_real(op.outputs[0], tuning.ATTENTION_LEAST_QUERIES * tuning.ATTENTION_LEAST_KEYS)
+    return Rewrite(op.inputs, program_of(op.params["call_jaxpr"]).run) if is_large else None

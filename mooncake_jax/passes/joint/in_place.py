@@ -6,87 +6,25 @@ loop that is a copy of the array per step. So each read is put before the write,
 """
 
 import collections
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-import jax
-
-from ...ad.places import is_small_part
-from ...ir.loops import LOOPS, Loop
-from ...ir.program import Atom, Op, Program, Var, nbytes, rename, splice
-from ...ir.read import CPU_FORM, program_of
+from ...ir.graph import Graph
+from ...ir.nests import names_inside
+from ...ir.program import Atom, Op, Program, rename, splice
+from ...ir.rewriter import Match, pattern
 from ...ir.stage import stage
-from ...rules.control.loops.hints import in_order
-
-# Copying an array smaller than this costs no more than avoiding it would.
-_LARGE_BYTES = 512
-
-WRITES = ("dynamic_update_slice", "scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
+from ...ir.traits import LOOPS, WRITES
+from ...ir.writes import written_by
+from ...ops.hints import in_order
+from ..stage import with_each_body
 
 
-def is_large(atom: Atom) -> bool:
-    return isinstance(atom, Var) and nbytes(atom.aval) >= _LARGE_BYTES
+@pattern(*LOOPS, "cond")
+def write_in_place(op: Op, graph: Graph) -> Match:
+    return None if names_inside(op).isdisjoint(WRITES) else with_each_body(op, graph, "in place", _sequenced)
 
 
-def written_by(op: Op) -> Sequence[Atom]:
-    """The large operands of which ``op`` may change a part."""
-    if op.name in WRITES:
-        whole, part = op.inputs[0], op.inputs[1 if op.name == "dynamic_update_slice" else 2]
-        return [whole] if is_large(whole) and is_small_part(part.aval.size, whole.aval.size) else []
-    if op.name == CPU_FORM:
-        return [op.inputs[index] for index in written_inputs(program_of(op.params["jaxpr"]))]
-    if op.name not in (*LOOPS, "cond") or not any(map(is_large, op.inputs)):
-        return []
-    if op.name in LOOPS:
-        loop = Loop.of(op)
-        return [op.inputs[index] for index in written_inputs(loop.body) if index in loop.carried]
-    branches = map(program_of, op.params["branches"])
-    return [op.inputs[1 + index] for index in sorted({i for body in branches for i in written_inputs(body)})]
-
-
-def written_inputs(program: Program) -> list[int]:
-    """The positions of the inputs of which ``program`` may change a part."""
-    if "written" not in program.memo:
-        written: set[Atom] = set()
-        for op in reversed(program.ops):
-            written.update(written_by(op))
-            if op.name == "mooncake_in_order":
-                written.update(atom for atom, var in zip(op.inputs, op.outputs) if var in written)
-        program.memo["written"] = [index for index, var in enumerate(program.inputs) if var in written]
-    return program.memo["written"]
-
-
-def origins(op: Op) -> dict[int, int]:
-    """For each result that is an operand, perhaps changed in place, the position of that operand."""
-    if op.name in LOOPS:
-        return dict(enumerate(Loop.of(op).carried))
-    if op.name == "cond":
-        each = (_origins_within(program_of(branch)) for branch in op.params["branches"])
-        return {result: 1 + operand for found in each for result, operand in found.items()}
-    if op.name == CPU_FORM:
-        return _origins_within(program_of(op.params["jaxpr"]))
-    return {index: index for index in range(len(op.outputs)) if op.name in (*WRITES, "mooncake_in_order")}
-
-
-def _origins_within(program: Program) -> dict[int, int]:
-    sources: dict[Atom, int] = {var: index for index, var in enumerate(program.inputs)}
-    for op in program.ops:
-        pairs = ((op.outputs[result], op.inputs[operand]) for result, operand in origins(op).items())
-        sources.update({new: sources[old] for new, old in pairs if old in sources})
-    return {index: sources[atom] for index, atom in enumerate(program.outputs) if atom in sources}
-
-
-def in_place(function: Callable[..., Any]) -> Callable[..., Any]:
-    """``function`` of pytrees of arrays, in a form that XLA runs in place."""
-
-    def ordered(*args: Any) -> Any:
-        program, tree = stage(function, *jax.tree.map(jax.typeof, args), inline=False)
-        return tree.unflatten(sequenced(program).run(*jax.tree.leaves(args)))
-
-    return ordered
-
-
-def sequenced(program: Program) -> Program:
+def _sequenced(program: Program) -> Program:
     """The same program, in a form that XLA runs in place."""
     writers = {atom: op for op in program.ops for atom in written_by(op)}
     if not writers:
@@ -117,7 +55,8 @@ def sequenced(program: Program) -> Program:
             tie([*waiting, *results])
         elif written and op.name in WRITES and set(users[op.outputs[0]]) - {None, writers.get(op.outputs[0])}:
             tie(op.outputs)
-    return Program(program.inputs, ops, [names.get(atom, atom) for atom in program.outputs])
+    is_same = not names and ordered == list(program.ops)
+    return program if is_same else Program(program.inputs, ops, [names.get(atom, atom) for atom in program.outputs])
 
 
 def _writes_last(ops: Sequence[Op], writes: set[Op]) -> list[Op]:

@@ -1,78 +1,90 @@
 """Putting a product the way round that is fastest."""
 
-import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
+import jax
 from jax import lax
 
-from ...ad.derivatives import Adjoint
-from ...ad.registry import cpu_pass, pattern
+from ... import tuning
 from ...backends.xla_cpu.barriers import fusion_barrier
-from ...backends.xla_cpu.transposing import transposed
-from ...ir.program import Atom, Op, Program, splice
-from ...ir.rewriter import Graph, Rewrite
-from ...ir.stage import stage
-from ...rules.products import sides
+from ...ir.graph import Graph
+from ...ir.loops import Loop, invariant_ops
+from ...ir.nests import names_inside
+from ...ir.program import Atom, Op, Program
+from ...ir.rewriter import Match, Pattern, Rewrite, pattern, rewrite
+from ...ir.traits import LOOPS
+from ...ir.types import nbytes
+from ...ops.hints import transposed
+from ..loops.weights import large_weights_of
+from ..stage import with_each_body
 
 _OVER_ROWS = (((0,), (0,)), ((), ()))
-_LEAST_GAIN = 2**18  # elements that need not be transposed
 
 
-@pattern("transpose", cpu=True, early=True)
-def swapped_product(op: Op, graph: Graph) -> Rewrite | None:
-    """``(w @ x.T).T`` is ``x @ w.T``.
-
-    A layer written for one example becomes the former under ``vmap``, and XLA would then transpose every activation.
-    """
-    product = graph.producer(op.inputs[0], "dot_general")
-    if product is None or len(graph.users(op.inputs[0])) > 1 or graph.is_output(op.inputs[0]):
-        return None
-    params = product.params
-    left, right = sides(params["dimension_numbers"], [atom.aval.ndim for atom in product.inputs])
-    is_swap = list(op.params["permutation"]) == [*range(len(left.batch)), *right.in_result, *left.in_result]
-    if not is_swap or params["out_sharding"] is not None or not isinstance(params["precision"], tuple | None):
-        return None
-
-    def swapped(a: Any, b: Any) -> Any:
-        dimensions = ((right.contracted, left.contracted), (right.batch, left.batch))
-        precision = params["precision"] and params["precision"][::-1]
-        return lax.dot_general(b, a, dimensions, precision, params["preferred_element_type"])
-
-    return Rewrite(product.inputs, swapped)
-
-
-@cpu_pass
-def narrow_operand_first(adjoint: Adjoint) -> Adjoint:
+@pattern("dot_general", cpu=True, jit=True)
+def narrow_operand_first(op: Op, graph: Graph) -> Rewrite | None:
     """A weight's gradient ``a.T @ b`` transposes ``a``, so make that the narrower, and transpose the small result."""
-    reverse = adjoint.reverse
-    ops: list[Op] = []
-    names: dict[Atom, Atom] = {}
-    for op in reverse.ops:
-        if _is_lopsided(op):
-            program, _ = stage(functools.partial(_narrow_first, op.params), *(atom.aval for atom in op.inputs))
-            (names[op.outputs[0]],) = splice(ops, program, op.inputs, op.source)
-        else:
-            ops.append(op)
-    if not names:
-        return adjoint
-    return dataclasses.replace(adjoint, reverse=Program(reverse.inputs, ops, reverse.outputs).renamed(names))
+    return Rewrite(op.inputs, functools.partial(_narrow_first, op.params)) if _is_lopsided(op) else None
 
 
 def _is_lopsided(op: Op) -> bool:
-    if op.name != "dot_general" or op.params["dimension_numbers"] != _OVER_ROWS:
+    if op.params["dimension_numbers"] != _OVER_ROWS:
         return False
     a, b = (atom.aval for atom in op.inputs)
     if a.ndim != 2 or b.ndim != 2 or not isinstance(a.size + b.size, int) or not a.sharding.mesh.empty:
         return False
-    return b.sharding.mesh.empty and abs(a.size - b.size) > max(2 * op.outputs[0].aval.size, _LEAST_GAIN)
+    return b.sharding.mesh.empty and abs(a.size - b.size) > max(2 * op.outputs[0].aval.size, tuning.SWAP_LEAST_GAIN)
 
 
 def _narrow_first(params: Mapping[str, Any], a: Any, b: Any) -> Any:
-    """The fusion_barrier keeps XLA from swapping the operands to save a transposition of the result."""
+    """The barrier keeps XLA from swapping the operands to save a transposition of the result."""
     precision, dtype = params["precision"], params["preferred_element_type"]
     if a.size < b.size:
         return fusion_barrier(lax.dot_general(a, b, _OVER_ROWS, precision, dtype))
     precision = precision[::-1] if isinstance(precision, tuple) else precision
     return transposed(lax.dot_general(b, a, _OVER_ROWS, precision, dtype))
+
+
+@pattern(*LOOPS, cpu=True)
+def lay_out_weights(op: Op, graph: Graph) -> Match:
+    """Each large matrix of weights the way round that XLA multiplies fastest. A transposition is then hoisted."""
+
+    def change(body: Program) -> Program:
+        consts = body.inputs[: op.params["body_nconsts"] if op.name == "while" else Loop.of(op).const_count]
+        invariant = {*consts, *(var for fixed in invariant_ops(body, consts) for var in fixed.outputs)}
+        laid_out = Pattern("laid_out", ["dot_general"], functools.partial(_laid_out_product, invariant))
+        return rewrite(Graph(body), [laid_out])[0]
+
+    return with_each_body(op, graph, "weights", change) if "dot_general" in names_inside(op) else None
+
+
+def _laid_out_product(invariant: Collection[Atom], op: Op, graph: Graph) -> Rewrite | None:
+    weights = large_weights_of(op, invariant)
+    side = int(weights is op.inputs[1])
+    (contracted, batch), other = op.params["dimension_numbers"], op.inputs[1 - side].aval
+    if weights is None or weights.aval.ndim != 2 or batch[0] or len(contracted[0]) != 1 or other.ndim < 2:
+        return None
+    on_the_left = nbytes(weights.aval) >= tuning.LOOP_SLOW_TO_PACK and other.ndim == 2
+    on_the_left = on_the_left and other.shape[1 - contracted[1 - side][0]] in tuning.LOOP_WHOLE_VECTORS
+    if not on_the_left and (side, *contracted[side]) == (1, 0):
+        return None
+    return Rewrite(op.inputs, functools.partial(_laid_out, op.params, side, on_the_left))
+
+
+def _laid_out(params: Mapping[str, Any], side: int, on_the_left: bool, *operands: Any) -> Any:
+    """The same product, computed as ``weights @ other`` if ``on_the_left``, and otherwise as ``other @ weights``."""
+    (axis,), (other_axis,) = (params["dimension_numbers"][0][index] for index in (side, 1 - side))
+    weights, other = operands[side] if axis == on_the_left else operands[side].T, operands[1 - side]
+    is_swapped = on_the_left == bool(side)
+    precision = params["precision"]
+    options = (
+        precision[::-1] if isinstance(precision, tuple) and is_swapped else precision,
+        params["preferred_element_type"],
+    )
+    if on_the_left:
+        product = jax.lax.dot_general(weights, other, (((1,), (other_axis,)), ((), ())), *options)
+        return transposed(product) if is_swapped else product
+    product = jax.lax.dot_general(other, weights, (((other_axis,), (0,)), ((), ())), *options)
+    return jax.numpy.moveaxis(product, -1, 0) if is_swapped else product

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ...ad.registry import pattern
+from ...ir.graph import Graph
 from ...ir.loops import PASSES, Loop, strides
 from ...ir.program import Atom, Op
-from ...ir.rewriter import Graph, Rewrite
+from ...ir.rewriter import Rewrite, pattern
 
 # For `counter <comparison> bound`: the sign of the strides that reach the bound, and whether a step is taken at it.
 _COMPARISONS = {"lt": (1, False), "le": (1, True), "gt": (-1, False), "ge": (-1, True)}
@@ -37,7 +37,7 @@ def _as_scan(loop: Loop, length: int, *operands: Any) -> list[Any]:
 
 def _length(loop: Loop, operand: Callable[[int], Any]) -> int | None:
     assert loop.test is not None
-    test, steps = Graph(loop.test, ()), strides(loop.body, loop)
+    test, steps = Graph(loop.test), strides(loop.body, loop)
     comparison = test.producer(loop.test.outputs[0], *_COMPARISONS)
     if comparison is None or loop.test.has_effects:
         return None

@@ -10,54 +10,52 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
-from ... import _compat
-from ...ad.cotangents import placeholder
-from ...ad.registry import built_in, has_user_rule
-from ...ad.site import Site
-from ...ir.loops import LOOPS, Loop, loop_dependencies
-from ...ir.program import Atom, Op, Program, Var, free_variables, nbytes, replace_ops, splice
+from ... import _compat, tuning
+from ...ad.registry import has_user_rule
+from ...config import Config
+from ...ir.graph import Graph
+from ...ir.loops import Loop, as_while
+from ...ir.program import Atom, Op, Program, Var, free_variables, replace_ops, splice
 from ...ir.read import program_of
-from ...ir.stage import stage
-from ...ir.traits import READS
-from ..joint.in_place import WRITES, origins, written_by
-from .passing import opened
-from .restating import as_while, differentiate_instead, narrowed
+from ...ir.rewriter import Match, NearMiss, pattern, staged_for
+from ...ir.traits import LOOPS, READS, WRITES
+from ...ir.types import nbytes, placeholder
+from ...ir.writes import origins, written_by
+from ..simplify.reads import narrowed
+from ..stage import remembered
+from .passing import opened, restated
 
-# Saving an array of this many bytes costs about as much as the machine adds to a few inner steps.
-_LARGE_BYTES = 4096
 
-
-@built_in("reverse", *LOOPS, fast=True, masks=True, dependencies=loop_dependencies)
-def flatten_loops(site: Site) -> Callable[..., Any] | None:
-    op = site.op
-    tables = {_kind(atom) for atom in written_by(op) if _is_table(atom)}
-    if not tables or Loop.of(op).length == 0:
+@pattern(*LOOPS)
+def flatten_loops(op: Op, graph: Graph) -> Match:
+    context, avals = graph.context, [atom.aval for atom in op.inputs]
+    tables = {_kind(atom) for atom in written_by(op) if _is_table(atom)} if context.mode == "reverse" else None
+    if not tables or Loop.of(op).length == 0 or any(_compat.is_ref(a) or not a.sharding.mesh.empty for a in avals):
         return None
-    if any(_compat.is_ref(aval) or not aval.sharding.mesh.empty for aval in site.avals):
-        return None
-    machine = _Machine(site, tables)
+    return remembered(op, context, "flatten", lambda: _flattened(op, _Machine(context.config, tables)))
+
+
+def _flattened(op: Op, machine: _Machine) -> Match:
     inner = list(machine.inner_ops(op))
-    if not any(map(machine.is_ragged, inner)) or any(has_user_rule(other, site.config) for other in inner):
+    if not any(map(machine.is_ragged, inner)) or any(has_user_rule(other, machine.config) for other in inner):
         return None
-    if not all(map(_only_indexes, inner)):  # every step of the machine would pay for the rest
-        return None
-
-    inputs = [Var(aval) for aval in site.avals]
-    outputs = [Var(aval) for aval in site.out_avals[: len(Loop.of(op).body.outputs)]]
+    if not all(map(_only_indexes, inner)):
+        return NearMiss("the loops do more with a large array than index it, which every flattened step would pay for")
+    inputs = [Var(atom.aval) for atom in op.inputs]
+    outputs = [Var(var.aval) for var in op.outputs[: len(Loop.of(op).body.outputs)]]
     results = machine.add(Program(inputs, [op.rewired(inputs, outputs)], outputs), inputs, ())
-    site.note(f"runs with its inner loops as one loop of {len(machine.blocks) - 2} blocks")
-    program, _ = stage(functools.partial(machine.run, inputs, results), *site.avals, inline=False)
-    return differentiate_instead(site, program)
+    program = staged_for(op, functools.partial(machine.run, inputs, results), inputs, inline=False)
+    return restated(op, program, f"runs with its inner loops as one loop of {len(machine.blocks) - 2} blocks")
 
 
 def _is_table(atom: Atom) -> bool:
-    return nbytes(atom.aval) >= _LARGE_BYTES
+    return nbytes(atom.aval) >= tuning.FLATTEN_LEAST_BYTES
 
 
 def _kind(atom: Atom) -> Any:
@@ -88,8 +86,8 @@ class _Block:
 
 
 class _Machine:
-    def __init__(self, site: Site, tables: Collection[Any]) -> None:
-        self.site, self.tables = site, tables
+    def __init__(self, config: Config, tables: Collection[Any]) -> None:
+        self.config, self.tables = config, tables
         self.blocks = [_Block()]
         # A variable is its own register, unless it takes over that of an array which is not needed any more.
         self.registers: dict[Atom, Atom] = {}
@@ -100,7 +98,7 @@ class _Machine:
     def _bodies(self, op: Op) -> list[Program]:
         branches = op.params["branches"] if op.name == "cond" else ()
         programs = [Loop.of(op).body] if op.name in LOOPS else map(program_of, branches)
-        return [narrowed(opened(program), self.site.config) for program in programs]
+        return [narrowed(opened(program), self.config) for program in programs]
 
     def inner_ops(self, op: Op) -> Iterator[Op]:
         for body in self._bodies(op):

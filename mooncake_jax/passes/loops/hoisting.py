@@ -8,62 +8,87 @@ product.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+import itertools
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from ...ad.context import Context
-from ...ad.cotangents import is_differentiable
-from ...ad.recognise import needed_groups
-from ...ad.registry import TARGET_PARAM, built_in, has_user_rule, pattern
-from ...ad.site import Site
+from ...ad.registry import OWNER_PARAM, has_user_rule
 from ...backends.xla_cpu.barriers import fusion_barrier
 from ...config import Config
-from ...ir.loops import LOOPS, PASSES, Loop, loop_dependencies, strides
-from ...ir.program import Atom, Op, Program, Var, dependents, free_variables, nbytes, prune, replace_ops
-from ...ir.rewriter import Graph, Rewrite
-from ...ir.scans import scan
-from ...ir.stage import stage
-from ...ir.traits import inner_programs
-from ...rules.control.loops.body import invariant_ops, is_free, is_harmless
-from ...rules.control.loops.checkpoints import describe_bytes
-from ...rules.indexing.lookups import worthwhile_lookup
-from ..remat.min_cut import is_cheap
-from .restating import differentiate_instead, narrowed
+from ...ir.graph import Graph
+from ...ir.loops import RESERVED, Loop, annotated, invariant_ops, is_free, is_harmless, strides
+from ...ir.nests import may_be_rebuilt
+from ...ir.program import Atom, Op, Program, Var, dependents, free_variables, prune, replace_ops
+from ...ir.read import inner_programs
+from ...ir.rewriter import Match, Pattern, Rewrite, pattern, staged_for
+from ...ir.traits import LOOPS, is_cheap
+from ...ir.types import describe_bytes, is_differentiable, nbytes
+from ..simplify.reads import narrowed
+from ..stage import Stage, remembered
+from .passing import restated
 from .weights import split_joined_products, weights_of
 
 
-@built_in("reverse", *LOOPS, fast=True, masks=True, dependencies=loop_dependencies)
-def hoist_from_loop(site: Site) -> Callable[..., Any] | None:
-    outer = site.context.enclosing[:-1]
-    if outer and outer[-1][1] is site.context.enclosing[-1][1]:
-        return None  # this is what remains of a loop that has been hoisted from
-    budget = site.config.loop_memory
-    parts = _Parts.of(site.op, site.context, budget // 2)
-    if parts is not None and parts.stacked_bytes and site.platform != "cpu":
-        parts = _Parts.of(site.op, site.context, budget=0)
-    if parts is None:
-        return None
-    products = sum(op.name == "dot_general" for op in (*parts.before, *parts.after))
-    site.note(f"moves {len(parts.fixed)} invariant op(s) and {products} product(s) out of the loop")
-    if parts.stacked_bytes:
-        site.note(f"these stack {describe_bytes(parts.stacked_bytes)}")
-        config = dataclasses.replace(site.config, loop_memory=type(budget)(budget - parts.stacked_bytes))
-        site.context = site.context.replace(config=config)
-    return differentiate_instead(site, parts.program(site.op))
+def hoisting(corrections: Stage) -> list[Pattern]:
+    """The two patterns. The ops that one of the ``corrections`` recognises together move together, or stay."""
+
+    @pattern("scan", cpu=True, frozen=True)
+    def hoist_products(op: Op, graph: Graph) -> Match:
+        """Not in forward mode, which promises to keep nothing for each step."""
+        budget = graph.context.config.loop_memory // 2
+        return None if graph.context.mode == "forward" else _hoisted(op, graph, corrections, budget)
+
+    @pattern(*LOOPS)
+    def hoist_invariants(op: Op, graph: Graph) -> Match:
+        return _hoisted(op, graph, corrections, budget=0)
+
+    return [hoist_products, hoist_invariants]
 
 
-@pattern("scan", cpu=True, early=True)
-def hoist_towards_lookup(op: Op, graph: Graph) -> Rewrite | None:
-    """Move the products out before the rules are chosen, if that brings one next to the lookup of its rows."""
-    if PASSES in op.params or not any(worthwhile_lookup(xs, graph) for xs in Loop.of(op).split(op.inputs)[2]):
-        return None
-    # The loop that is left is not told what these stack, so they may take only a small part of its memory.
-    parts = _Parts.of(op, graph.context, graph.context.config.loop_memory // 8)
-    return Rewrite(op.inputs, parts.program(op).run) if parts is not None and parts.before else None
+def _hoisted(op: Op, graph: Graph, corrections: Stage, budget: int) -> Match:
+    def find() -> Rewrite | None:
+        parts = _Parts.of(op, graph.context, corrections, budget)
+        if parts is None or (budget and not parts.stacked_bytes):
+            return None
+        program, products = parts.program(op), sum(x.name == "dot_general" for x in (*parts.before, *parts.after))
+        note = f"moves {len(parts.fixed)} invariant op(s) and {products} product(s) out of the loop"
+        if parts.stacked_bytes:
+            ops = [annotated(x, **{RESERVED: parts.stacked_bytes}) if x.name == "scan" else x for x in program.ops]
+            program = Program(program.inputs, ops, program.outputs)
+            note += f", which stack {describe_bytes(parts.stacked_bytes)}"
+        return restated(op, program, note)
+
+    is_frozen = graph.active.isdisjoint(op.outputs)
+    return None if is_frozen and not may_be_rebuilt(op) else remembered(op, graph.context, ("hoist", budget), find)
+
+
+class _WatchedGraph(Graph):
+    """Notes the ops that a pattern looks at."""
+
+    seen: set[Op]
+
+    def producer(self, atom: Atom, *names: str) -> Op | None:
+        op = super().producer(atom, *names)
+        if op is not None:
+            self.seen.add(op)
+        return op
+
+
+def _corrected_groups(body: Program, context: Context, corrections: Stage) -> dict[Op, set[Op]]:
+    """For each op at which a correction matches, the ops that must stay in sight of it."""
+    key = ("corrected groups", context.key)
+    if key not in body.memo:
+        floats = {atom for atom in dependents(body.ops, body.inputs) if is_differentiable(atom.aval)}
+        graph, groups = _WatchedGraph(body, floats, context), body.memo.setdefault(key, {})
+        for op, each in itertools.product(body.ops, itertools.chain(*corrections.rounds)):
+            graph.seen = set()
+            if op.name in each.ops and not floats.isdisjoint(op.outputs) and each.match(op, graph) and graph.seen:
+                groups[op] = {op, *graph.seen, *groups.get(op, ())}
+    return body.memo[key]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +97,7 @@ class _Parts:
 
     loop: Loop
     context: Context
+    corrections: Stage
     invariants: Sequence[int]  # the positions of the inputs that never change
     fixed: Sequence[Op]
     grouped: Collection[Op]
@@ -79,15 +105,15 @@ class _Parts:
     after: Sequence[Op] = ()
 
     @staticmethod
-    def of(op: Op, context: Context, budget: int) -> _Parts | None:
+    def of(op: Op, context: Context, corrections: Stage, budget: int) -> _Parts | None:
         """``None`` if nothing would move. Products do only if what they stack fits in ``budget``."""
         loop = Loop.of(op)
         if loop.length == 0 or any(has_user_rule(other, context.config) for other in (op, *loop.body.ops)):
             return None
         # A view that moved out instead of being read through would be made at each step of an outer loop.
-        body = _with_inner_loops_hoisted(narrowed(loop.body, context.config), context)
+        body = _with_inner_loops_hoisted(narrowed(loop.body, context.config), context, corrections)
         invariants = [*range(loop.const_count), *(i for i, stride in strides(body, loop).items() if not stride)]
-        parts = _Parts._fixed(dataclasses.replace(loop, body=body), context, invariants)
+        parts = _Parts._fixed(dataclasses.replace(loop, body=body), context, corrections, invariants)
         if budget and not loop.may_be_empty and loop.length > 1:
             with_products = parts._with_products()
             parts = with_products if 0 < with_products.stacked_bytes <= budget else parts
@@ -96,11 +122,11 @@ class _Parts:
         return parts if is_worthwhile else None
 
     @staticmethod
-    def _fixed(loop: Loop, context: Context, invariants: Sequence[int]) -> _Parts:
+    def _fixed(loop: Loop, context: Context, corrections: Stage, invariants: Sequence[int]) -> _Parts:
         given = [loop.body.inputs[index] for index in invariants]
 
         # A group that is recognised as a whole moves as a whole, or stays.
-        groups, could_move = needed_groups(loop.body, context), set(invariant_ops(loop.body, given))
+        groups, could_move = _corrected_groups(loop.body, context, corrections), set(invariant_ops(loop.body, given))
         grouped = {member for op, group in groups.items() if op not in could_move for member in group}
 
         def may_move(op: Op) -> bool:
@@ -108,7 +134,7 @@ class _Parts:
             return is_safe and not (op in grouped or _loses_precision(op) or _has_custom_pullback(op, context.config))
 
         fixed = invariant_ops(loop.body, given, may_move)
-        return _Parts(loop, context, invariants, [op for op in fixed if not is_free(op)], grouped)
+        return _Parts(loop, context, corrections, invariants, [op for op in fixed if not is_free(op)], grouped)
 
     @property
     def _invariant_ops(self) -> list[Op]:
@@ -129,7 +155,7 @@ class _Parts:
         loop = self.loop
         carry = [loop.body.inputs[index] for index in loop.carried if index not in self.invariants]
         body = split_joined_products(loop.body, self._invariant, dependents(loop.body.ops, carry))
-        parts = _Parts._fixed(dataclasses.replace(loop, body=body), self.context, self.invariants)
+        parts = _Parts._fixed(dataclasses.replace(loop, body=body), self.context, self.corrections, self.invariants)
         invariant = parts._invariant
         varying = [op for op in body.ops if invariant.isdisjoint(op.outputs)]
         stays = {op for op in varying if op.has_effects or not (is_cheap(op) or weights_of(op, invariant))}
@@ -156,7 +182,7 @@ class _Parts:
 
     def program(self, op: Op) -> Program:
         """The whole loop again, from its operands to its own results."""
-        return stage(lambda *operands: self._run(op, operands), *(atom.aval for atom in op.inputs), inline=False)[0]
+        return staged_for(op, lambda *operands: self._run(op, operands), op.inputs, inline=False)
 
     def _run(self, op: Op, operands: Sequence[Any]) -> list[Any]:
         loop, body = self.loop, self.loop.body
@@ -170,11 +196,11 @@ class _Parts:
         shared.update(_evaluate(self._invariant_ops, shared, [var for other in self.fixed for var in other.outputs]))
 
         # XLA would fold a transposition of the weights into their gradient, which can halve the speed of that product.
-        fenced = {atom: fusion_barrier(shared[atom]) for atom in self._weights if atom in shared}
+        weights = {atom: fusion_barrier(shared[atom]) for atom in self._weights if atom in shared}
 
         def for_each_step(ops: Sequence[Op], stacks: dict[Any, Any], outputs: Sequence[Atom]) -> dict[Any, Any]:
             def layer(values: Sequence[Any]) -> list[Any]:
-                found = _evaluate([*free, *ops], {**shared, **fenced, **dict(zip(stacks, values))}, outputs)
+                found = _evaluate([*free, *ops], {**shared, **weights, **dict(zip(stacks, values))}, outputs)
                 return [found[atom] for atom in outputs]
 
             return dict(zip(outputs, jax.vmap(layer)(list(stacks.values())))) if outputs else {}
@@ -194,10 +220,7 @@ class _Parts:
             found = _evaluate(inside, given, [*carry_out, *stacked], with_effects=True)
             return [found[atom] for atom in carry_out], [found[atom] for atom in stacked]
 
-        if loop.test is not None:
-            return lax.while_loop(lambda carry: loop.goes_on(consts, carry), lambda carry: step(carry, ())[0], carry)
-        options = {name: op.params[name] for name in ("length", "reverse", "unroll")}
-        carry, ys = scan(step, carry, [stacks[var] for var in read], **options)
+        carry, ys = loop.rebuilt(op, step, consts, carry, [stacks[var] for var in read])
         stacks.update(zip(stacked, ys))
         stacks.update(for_each_step(self.after, stacks, [y for y in ys_out if y in late]))
         return [*carry, *(stacks[atom] for atom in ys_out)]
@@ -205,7 +228,7 @@ class _Parts:
 
 def _has_custom_pullback(op: Op, config: Config) -> bool:
     """A user's pullback need not be linear: one that clips must see each step's cotangent, and not their sum."""
-    if op.name in ("custom_vjp_call", "call_hi_primitive") or TARGET_PARAM in op.params or has_user_rule(op, config):
+    if op.name in ("custom_vjp_call", "call_hi_primitive") or OWNER_PARAM in op.params or has_user_rule(op, config):
         return True
     return any(_has_custom_pullback(inner, config) for body in inner_programs(op) for inner in body.ops)
 
@@ -227,11 +250,11 @@ def _evaluate(
     return dict(zip(outputs, Program(inputs, needed, list(outputs)).run(*(given[var] for var in inputs))))
 
 
-def _with_inner_loops_hoisted(body: Program, context: Context) -> Program:
+def _with_inner_loops_hoisted(body: Program, context: Context, corrections: Stage) -> Program:
     """``body``, with what is invariant in its own loops moved out of them, from where it may move further."""
 
     def hoisted(op: Op) -> Program | None:
-        parts = _Parts.of(op, context, budget=0) if op.name in LOOPS else None
+        parts = _Parts.of(op, context, corrections, budget=0) if op.name in LOOPS else None
         return None if parts is None else parts.program(op)
 
     key = ("hoisted", context.key)

@@ -8,11 +8,13 @@ the one it returned. The cotangent of that extra output is then the buffer so fa
 from collections.abc import Sequence
 
 from ... import _compat
-from ...ad.cotangents import is_differentiable
-from ...ir.loops import LOOPS, PASSES, Loop
-from ...ir.program import Atom, Op, Program, Var, rename, replace_ops
+from ...ir.loops import PASSES, Loop, annotated
+from ...ir.program import Atom, Op, Program, rename, replace_ops
 from ...ir.read import CALLS, callee, program_of
-from ..joint.in_place import WRITES, is_large
+from ...ir.rewriter import Rewrite
+from ...ir.traits import LOOPS, WRITES
+from ...ir.types import is_differentiable
+from ...ir.writes import is_large
 
 # Shared calls are opened up only while the body stays below this many ops.
 _INLINED_OPS = 5000
@@ -36,7 +38,7 @@ def passing(program: Program, passed: Sequence[int]) -> Program:
         for op in flat.ops:
             ops.extend(rename([op], names))
             if positions := _passable(op):
-                ops[-1] = _also_returning(ops[-1], positions)
+                ops[-1] = annotated(ops[-1], **{PASSES: positions})
                 names.update(zip((op.inputs[index] for index in positions), ops[-1].outputs[len(op.outputs) :]))
         outputs = [names.get(atom, atom) for atom in (*flat.outputs, *(program.inputs[index] for index in passed))]
         program.memo[key] = Program(program.inputs, ops, outputs)
@@ -56,13 +58,6 @@ def _passable(op: Op) -> tuple[int, ...]:
     return tuple(index for atom, index in arrays.items() if is_large(atom) and is_differentiable(atom.aval))
 
 
-def _also_returning(op: Op, positions: tuple[int, ...]) -> Op:
-    inputs, results = [Var(atom.aval) for atom in op.inputs], [Var(var.aval) for var in op.outputs]
-    body = Program(inputs, [op.rewired(inputs, results)], [*results, *(inputs[index] for index in positions)])
-    outputs = [*op.outputs, *(Var(op.inputs[index].aval) for index in positions)]
-    return Op(op.name, op.inputs, outputs, {**op.params, PASSES: positions}, op.source, op.eqn, body)
-
-
 def opened(program: Program) -> Program:
     """The program with those calls inlined that hide a loop over a large array, or a write to one."""
     if "opened" not in program.memo:
@@ -78,3 +73,8 @@ def _hidden_body(op: Op) -> Program | None:
         return None
     called = opened(program_of(callee(op.name, op.params)))
     return called if any(inner.name in (*LOOPS, *WRITES, "cond") for inner in called.ops) else None
+
+
+def restated(op: Op, program: Program, note: str) -> Rewrite:
+    """A loop as another ``program``, which gives the loop's own results and none that it passes."""
+    return Rewrite(op.inputs, passing(program, op.params.get(PASSES, ())), note)

@@ -7,33 +7,36 @@ passes over it. So of a layer's product, its normalised form and its activation,
 import functools
 
 import jax.numpy as jnp
+from jax import lax
 
+from ... import tuning
 from ...ad.derivatives import Adjoint
 from ...ad.recompute import safely_repeated
-from ...ad.registry import cpu_pass
-from ...backends.xla_cpu import waiting
-from ...ir.program import Atom, Op, Program, Var, dependents, nbytes, prune, rename, splice
+from ...backends.xla_cpu.barriers import after
+from ...ir.program import Atom, Op, Program, Var, dependents, prune, rename, splice
+from ...ir.rewriter import Pattern, Remark
 from ...ir.stage import stage
-from ...ir.traits import is_elementwise, is_rearrangement
+from ...ir.traits import REARRANGEMENTS, is_cheap_elementwise
+from ...ir.types import nbytes
+from ...ops.hints import ready
 
-_LARGE = 2**17  # bytes; smaller values are saved without a thought
-_WORTHWHILE = 2**23  # bytes saved in all, below which the memory is not mapped afresh
-_MOST_OPS = 48
-_MOST_SOURCES = 2  # large arrays read by one recomputation, which keeps a residual stream from being replayed
+# For the log. This pass works on both programs at once, which the rewriter does not.
+_RECOMPUTED = Pattern("recompute_activations", (), lambda op, graph: None, cpu=True)
 
 
 def _is_large(atom: Atom) -> bool:
-    return isinstance(atom, Var) and nbytes(atom.aval) >= _LARGE
+    return isinstance(atom, Var) and nbytes(atom.aval) >= tuning.REMAT_LEAST_BYTES
 
 
 def _is_cheap(op: Op) -> bool:
-    return is_elementwise(op) or is_rearrangement(op)
+    return is_cheap_elementwise(op) or op.name in REARRANGEMENTS
 
 
-@cpu_pass
 def recompute_activations(adjoint: Adjoint) -> Adjoint:
     large = [var for var in adjoint.saved if _is_large(var)]
-    if sum(nbytes(var.aval) for var in large) < _WORTHWHILE or any(v.aval.sharding.mesh.explicit_axes for v in large):
+    if sum(nbytes(var.aval) for var in large) < tuning.REMAT_LEAST_TOTAL or any(
+        v.aval.sharding.mesh.explicit_axes for v in large
+    ):
         return adjoint
     repeated = safely_repeated(adjoint, functools.partial(_worth_repeating, adjoint, set(large)))
     return _with_recomputation(adjoint, {var: op for op in repeated for var in op.outputs}) if repeated else adjoint
@@ -54,7 +57,7 @@ def _worth_repeating(adjoint: Adjoint, saved: set[Var], exact: set[Atom]) -> set
         if any(map(_is_large, op.outputs)) and all(atom in costs for atom in operands) and is_candidate:
             sources = frozenset().union(*(costs[atom][0] for atom in operands))
             ops = frozenset([op]).union(*(costs[atom][1] for atom in operands))
-            if len(sources) <= _MOST_SOURCES and len(ops) <= _MOST_OPS:
+            if len(sources) <= tuning.REMAT_MOST_SOURCES and len(ops) <= tuning.REMAT_MOST_OPS:
                 repeated.append(op)
                 costs.update(dict.fromkeys(op.outputs, (sources, ops)))
                 continue
@@ -76,9 +79,9 @@ def _with_recomputation(adjoint: Adjoint, recipes: dict[Atom, Op]) -> Adjoint:
         if anchor is None or not (must_wait or _is_large(atom)):
             return atom
         if anchor not in waited:
-            waited[anchor] = emit(waiting.ready, anchor)
+            waited[anchor] = emit(lambda x: ready(lax.stop_gradient(x)), anchor)
         if atom not in waited:
-            waited[atom] = emit(waiting.after, waited[anchor], atom)
+            waited[atom] = emit(after, waited[anchor], atom)
         return waited[atom]
 
     def again(atom: Atom, must_wait: bool = False) -> Atom:
@@ -102,7 +105,9 @@ def _with_recomputation(adjoint: Adjoint, recipes: dict[Atom, Op]) -> Adjoint:
             waited.clear()
 
     forward = Program(adjoint.forward.inputs, adjoint.forward.ops, adjoint.outputs)
-    return Adjoint.assemble(forward, adjoint.seeds, ops, adjoint.cotangents, adjoint.steps)
+    note = f"computes {len(recipes)} value(s) again in the reverse pass"
+    remark = Remark(_RECOMPUTED, next(iter(recipes.values())), note, is_applied=True)
+    return Adjoint.assemble(forward, adjoint.seeds, ops, adjoint.cotangents, [*adjoint.log, remark])
 
 
 def _anchor_among(op: Op, from_seeds: set[Atom]) -> Var | None:

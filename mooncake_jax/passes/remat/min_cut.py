@@ -8,21 +8,12 @@ import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from ... import _compat
+from ... import _compat, tuning
 from ...ad.derivatives import Adjoint
 from ...ad.recompute import recompute, safely_repeated
-from ...ir.program import Atom, Op, Var, nbytes
-from ...ir.traits import is_elementwise, only_moves
-
-_INDEXING = {"rem", "floor", "ceil", "round", "reduce_and", "reduce_or", "mooncake_is_batched"}
-_FUNCTIONS = {"exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "logistic", "erf", "erfc"}
-# A call to a function such as `sin` on so few elements costs more than storing them.
-_FEW_ELEMENTS = 4
-
-
-def is_cheap(op: Op) -> bool:
-    """Whether ``op`` takes about one pass over its result, and gives the same result however it is batched."""
-    return only_moves(op) or op.name in _INDEXING or op.name in _FUNCTIONS or is_elementwise(op)
+from ...ir.program import Atom, Op, Var
+from ...ir.traits import FUNCTIONS, is_cheap
+from ...ir.types import nbytes
 
 
 def save_little(
@@ -40,7 +31,7 @@ def save_little(
             return None
         if op.name == "name" or not saved.isdisjoint(op.outputs):
             return None
-        if op.name in _FUNCTIONS and isinstance(var.aval.size, int) and var.aval.size <= _FEW_ELEMENTS:
+        if op.name in FUNCTIONS and isinstance(var.aval.size, int) and var.aval.size <= tuning.REMAT_FEW_ELEMENTS:
             return None
         return costly(op.inputs)
 

@@ -11,12 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...ad.places import Shape, Window, as_signed, is_small_part
-from ...ad.registry import pattern
+from ...ad.places import Shape, Window, as_signed
+from ...ad.registry import has_user_rule
+from ...config import Config
 from ...ir.exactness import Fusion
-from ...ir.program import Atom, Op
-from ...ir.rewriter import Graph, Rewrite
-from ...ir.traits import READS, is_elementwise
+from ...ir.graph import Graph
+from ...ir.program import Atom, Op, Program
+from ...ir.rewriter import Rewrite, pattern, rewrite
+from ...ir.traits import READS, is_cheap_elementwise
+from ...ir.types import is_differentiable
+from ...ir.writes import is_small_part
 
 # From the values of the rewrite's inputs and the corner of a window, which is in bounds, to that window.
 Reader = Callable[[dict[Atom, Any], Sequence[Any]], Any]
@@ -35,11 +39,11 @@ def narrow_read(op: Op, graph: Graph) -> Rewrite | None:
         return None
     inputs = list(dict.fromkeys([*search.inputs, *op.inputs[1:]]))
 
-    def narrowed(*args: Any) -> Any:
+    def from_source(*args: Any) -> Any:
         values = dict(zip(inputs, args))
         return read(values, _corner(op, values))
 
-    return Rewrite(inputs, narrowed)
+    return Rewrite(inputs, from_source)
 
 
 def _corner(read: Op, values: dict[Atom, Any]) -> list[Any]:
@@ -88,7 +92,7 @@ class _Search:
             before = op.inputs[0].aval.shape
             inner = self.window(op.inputs[0], (1,) * len(before))
             return lambda values, starts: lax.reshape(inner(values, _moved(starts, result.shape, before)), shape)
-        is_plain = op.body is None and not op.has_jaxprs and is_elementwise(op)
+        is_plain = op.body is None and not op.has_jaxprs and is_cheap_elementwise(op)
         # Computed apart, the element might round otherwise than in the whole array, which it may be compared with.
         is_compared = op.outputs[0] in Fusion.of(self.graph.program).contracted and self._is_read_whole(op.outputs[0])
         if is_plain and not is_compared and all(atom.aval.shape in ((), result.shape) for atom in op.inputs):
@@ -105,3 +109,14 @@ def _moved(position: Sequence[Any], shape: Shape, other: Shape) -> list[Any]:
     """The position of the same element in an array of another shape."""
     flat = sum(index * math.prod(shape[axis + 1 :]) for axis, index in enumerate(position))
     return [flat // math.prod(other[axis + 1 :]) % size for axis, size in enumerate(other)]
+
+
+def narrowed(body: Program, config: Config) -> Program:
+    """``body``, reading elements straight from its arrays rather than through views of them."""
+    if any(has_user_rule(op, config) for op in body.ops):
+        return body
+    if "narrowed" not in body.memo:
+        floats = {var for op in body.ops for var in op.outputs if is_differentiable(var.aval)}
+        found, _ = rewrite(Graph(body, floats), [narrow_read])
+        body.memo["narrowed"] = None if found is body else found
+    return body.memo["narrowed"] or body

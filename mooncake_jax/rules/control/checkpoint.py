@@ -9,13 +9,13 @@ import jax
 from ... import _compat
 from ...ad.activity import active_variables, dependencies
 from ...ad.context import Context
-from ...ad.cotangents import zeros
-from ...ad.derivatives import Adjoint
+from ...ad.derivatives import Adjoint, decisions
 from ...ad.registry import built_in
 from ...ad.site import Site
 from ...ir.program import Atom, Op, Program, rename, splice
 from ...ir.read import program_of
 from ...ir.stage import stage
+from ...ir.types import zeros
 from .policies import CHECKPOINT, Policy, holds_checkpoint, in_force, under_policy, verdict
 from .splitting import Split, Splitter
 
@@ -55,8 +55,8 @@ def checkpoint_reverse(site: Site) -> Callable[..., Any]:
 def _split(adjoint: Adjoint, policy: Policy | None, context: Context) -> Split:
     """The forward pass, and a replay that gives the residuals."""
     # The policy knows the user's ops, and not what a fast rule has put in their place.
-    verdicts = ((step, verdict(policy, step.op)) for step in adjoint.steps if not step.op.has_jaxprs)
-    chosen = {result: found for step, found in verdicts if found for result in step.results}
+    verdicts = ((each, verdict(policy, each.op)) for each in decisions(adjoint.log) if not each.op.has_jaxprs)
+    chosen = {result: found for each, found in verdicts if found for result in each.results}
     program = Program(adjoint.forward.inputs, adjoint.forward.ops, [*adjoint.outputs, *adjoint.residuals])
     wanted = [index >= adjoint.output_count for index in range(len(program.outputs))]
     return Splitter(policy, context).program(program, wanted, chosen=chosen)

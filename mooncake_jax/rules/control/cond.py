@@ -10,21 +10,22 @@ from ... import _compat
 from ..._compat import Aval
 from ...ad.activity import dependencies
 from ...ad.context import Context
-from ...ad.cotangents import Cotangent, Pending, common_form, placeholder, to_form, zero_tangent
+from ...ad.cotangents import Cotangent, Pending, common_form, to_form, zero_tangent
 from ...ad.derivatives import Adjoint
-from ...ad.places import Part, is_small_part
+from ...ad.places import Part
 from ...ad.recompute import recompute
 from ...ad.registry import built_in
 from ...ad.site import Site
-from ...ir.loops import PASSES, is_nested
+from ...ir.loops import PASSES
 from ...ir.nests import numbered
-from ...ir.program import Op, Program, nbytes
+from ...ir.program import Op, Program
 from ...ir.read import program_of
-from ...passes.joint.in_place import in_place
-from ...passes.joint.small_loops import in_cpu_form
+from ...ir.types import nbytes, placeholder
+from ...ir.writes import is_small_part
 from ...passes.loops.passing import passing
 from ...passes.remat.min_cut import save_little
 from .divergence import divergent_axes, require_no_shared_cotangent
+from .loops.activity import is_nested
 
 
 def _branches(op: Op) -> list[Program]:
@@ -40,12 +41,8 @@ def _through_branches(op: Op, context: Context) -> list[int]:
 
 def _switch(site: Site, index: Any, function: Callable[..., Any], *args: Any) -> Any:
     """``function(index, *args)``, with a Python integer for the index."""
-    branches = [functools.partial(function, number) for number in range(len(site.params["branches"]))]
-    platforms = site.params.get("branches_platforms")
-    if not is_nested(site):
-        return _compat.switch(index, [functools.partial(branch, *args) for branch in branches], platforms)
-    calls = [functools.partial(in_place(branch), *args) for branch in branches]
-    return in_cpu_form(site, _compat.switch, index, calls, platforms)
+    branches = [functools.partial(function, number, *args) for number in range(len(site.params["branches"]))]
+    return _compat.switch(index, branches, site.params.get("branches_platforms"))
 
 
 @built_in("forward", "cond", dependencies=_through_branches)
@@ -64,9 +61,11 @@ def cond_forward(site: Site) -> Callable[..., Any]:
 @built_in("reverse", "cond", masks=True, dependencies=_through_branches)
 def cond_reverse(site: Site) -> Callable[..., Any]:
     passes = site.params.get(PASSES, ())
-    branches = [passing(branch, [index - 1 for index in passes]) for branch in _branches(site.op)]
+    branches = _branches(site.op)
+    if site.config.fast_rules:
+        branches = [passing(branch, [index - 1 for index in passes]) for branch in branches]
     adjoints = [site.adjoint(branch, site.active[1:], site.cotangents or ()) for branch in branches]
-    if is_nested(site):
+    if site.config.fast_rules and is_nested(site):
         adjoints = [_lean(adjoint) for adjoint in adjoints]
     if axes := divergent_axes(site.op):
         # Where another branch runs its slot holds zeros, so a value that is typed as shared cannot be saved.

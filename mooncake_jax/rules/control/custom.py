@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from ... import _compat
-from ...ad.cotangents import Cotangent, dense, dense_form, is_differentiable, zero_tangent
-from ...ad.define import cast, total
+from ...ad.cotangents import Cotangent, dense, dense_form, zero_tangent
+from ...ad.define import total
 from ...ad.derivatives import Pushforward
 from ...ad.registry import built_in
 from ...ad.site import Site
@@ -20,6 +20,7 @@ from ...ir.lazy import revive
 from ...ir.logs import logged
 from ...ir.program import Program, prune
 from ...ir.read import program_of
+from ...ir.types import cast, is_differentiable
 
 
 def _name(site: Site) -> str:

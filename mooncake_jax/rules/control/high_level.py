@@ -12,12 +12,13 @@ import jax
 
 from ... import _compat
 from ...ad import contract
-from ...ad.cotangents import Cotangent, is_differentiable
+from ...ad.cotangents import Cotangent
 from ...ad.registry import Rule, built_in
 from ...ad.site import Site
 from ...ir.logs import logged
 from ...ir.program import Program
 from ...ir.stage import stage
+from ...ir.types import is_differentiable
 from .custom import add_tangents, as_dtype, closure_pushforward, require_constant_closure, traced_apart
 
 

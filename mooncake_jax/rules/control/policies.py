@@ -10,9 +10,8 @@ from jax.ad_checkpoint import Offloadable, Recompute
 
 from ...ad.context import Context
 from ...ir.program import Op, Program
-from ...ir.stage import stage
-from ...ir.traits import inner_programs
-from ...ops.convolution import contraction_p
+from ...ir.read import inner_programs
+from ...ops.kernel import definition
 
 CHECKPOINT = "remat2"
 
@@ -25,20 +24,13 @@ def verdict(policy: Policy | None, op: Op) -> Verdict:
     # An extreme is compared with its operand, which may round differently if only that is computed again.
     if policy is None or op.name in ("reduce_max", "reduce_min"):
         return False
-    if (body := _stands_for(op)) is not None:
+    if (body := definition(op)) is not None:
         return next(filter(None, (verdict(policy, inner) for inner in body.ops)), False)
     return _read(policy(op.eqn.primitive, *(atom.aval for atom in op.inputs), **op.params))
 
 
 def _read(answer: Any) -> Verdict:
     return answer if isinstance(answer, Offloadable) else bool(answer) and not isinstance(answer, type(Recompute))
-
-
-def _stands_for(op: Op) -> Program | None:
-    """The ops, as a policy knows them, of a fused op or of our convolution."""
-    if op.eqn.primitive is contraction_p:
-        return stage(op.params["contraction"].stock, *(atom.aval for atom in op.inputs))[0]
-    return op.body
 
 
 def memory_space(kind: str) -> Any:

@@ -16,21 +16,18 @@ import jax
 from jax import lax
 
 from ... import _compat
-from ...ad.registry import pattern
-from ...ir.loops import LOOPS, Loop
+from ...ir.loops import Loop
 from ...ir.program import Atom, Const, Op, Program
-from ...ir.read import CALLS, program_of
-from ...ir.rewriter import Graph, Rewrite
+from ...ir.read import CALLS, inner_programs, program_of
 from ...ir.scans import scan
 from ...ir.stage import stage
-from ...ir.traits import inner_programs
+from ...ir.traits import CHECKPOINTS, LOOPS
 from .divergence import Axes, divergent_axes
 
-_CHECKPOINTS = ("checkpoint", "remat2")
 _HINTS = ("mooncake_in_order", "mooncake_batch_max", "mooncake_is_batched")
 
 
-class _CannotRetype(Exception):
+class CannotRetypeError(Exception):
     """A custom rule was traced for the types that its arguments had."""
 
 
@@ -42,7 +39,7 @@ def _hidden_axes(program: Program) -> dict[Op, Axes]:
         for op in program.ops:
             axes = divergent_axes(op)
             own = [axes - var.aval.mat.varying for var in op.outputs if axes and var in used]
-            bodies = inner_programs(op) if op.name in ("cond", *LOOPS, *_CHECKPOINTS, *CALLS) else ()
+            bodies = inner_programs(op) if op.name in ("cond", *LOOPS, *CHECKPOINTS, *CALLS) else ()
             inner = [hidden for body in bodies for hidden in _hidden_axes(body).values()]
             if hidden := frozenset().union(*own, *inner):
                 found[op] = hidden
@@ -56,18 +53,18 @@ def with_true_types(body: Program) -> Program:
         return body
     try:
         program, _ = stage(functools.partial(_run_retyped, axes, body), *body.in_avals, inline=False)
-    except _CannotRetype:
+    except CannotRetypeError:
         return body
     return program if [aval.mat for aval in program.out_avals] == [aval.mat for aval in body.out_avals] else body
 
 
-def _varying(axes: Axes, values: Sequence[Any]) -> list[Any]:
+def varying(axes: Axes, values: Sequence[Any]) -> list[Any]:
     return [_compat.pvary(value, tuple(axes - jax.typeof(value).mat.varying)) for value in values]
 
 
 def _replay(axes: Axes, program: Program, *args: Any) -> list[Any]:
     """Run a program on arguments that vary over more axes than it was traced for. Its results vary over ``axes``."""
-    return _varying(axes, _run_retyped(axes, program, *args))
+    return varying(axes, _run_retyped(axes, program, *args))
 
 
 def _run_retyped(axes: Axes, program: Program, *args: Any) -> list[Any]:
@@ -80,18 +77,18 @@ def _run_retyped(axes: Axes, program: Program, *args: Any) -> list[Any]:
         operands = [*map(read, op.inputs)]
         is_retyped = any(jax.typeof(x).mat != atom.aval.mat for x, atom in zip(operands, op.inputs))
         is_retyped |= op in _hidden_axes(program)
-        values.update(zip(op.outputs, _retyped(axes, op, *operands) if is_retyped else op.run(*operands)))
+        values.update(zip(op.outputs, retyped(axes, op, *operands) if is_retyped else op.run(*operands)))
     return [*map(read, program.outputs)]
 
 
-def _retyped(axes: Axes, op: Op, *args: Any) -> Sequence[Any]:
+def retyped(axes: Axes, op: Op, *args: Any) -> Sequence[Any]:
     params = op.params
 
     def replay(jaxpr: _compat.Jaxpr, *leading: Any) -> Callable[..., list[Any]]:
         return functools.partial(_replay, axes, program_of(jaxpr), *leading)
 
     if op.name == "pvary":
-        return _varying(frozenset(params["axes"]), args)
+        return varying(frozenset(params["axes"]), args)
     if op.name == "cond":
         branches = [replay(branch, *args[1:]) for branch in params["branches"]]
         return _compat.switch(args[0], branches, params.get("branches_platforms"))
@@ -100,7 +97,7 @@ def _retyped(axes: Axes, op: Op, *args: Any) -> Sequence[Any]:
         assert loop.test is not None
         consts, carry, _ = loop.split(args)
         test, body = (functools.partial(_replay, axes, program, *consts) for program in (loop.test, loop.body))
-        return lax.while_loop(lambda state: test(*state)[0], lambda state: body(*state), _varying(axes, carry))
+        return lax.while_loop(lambda state: test(*state)[0], lambda state: body(*state), varying(axes, carry))
     if op.name == "scan":
         first, count = _compat.scan_counts(params)
 
@@ -109,34 +106,14 @@ def _retyped(axes: Axes, op: Op, *args: Any) -> Sequence[Any]:
             return results[:count], results[count:]
 
         options = {name: params[name] for name in ("length", "reverse", "unroll")}
-        state, rows = scan(step, _varying(axes, args[first : first + count]), args[first + count :], **options)
+        state, rows = scan(step, varying(axes, args[first : first + count]), args[first + count :], **options)
         return [*state, *rows]
-    if op.name in _CHECKPOINTS:
+    if op.name in CHECKPOINTS:
         return jax.checkpoint(replay(params["jaxpr"]), policy=params["policy"])(*args)
     if op.name in CALLS:
         return replay(*_compat.inner_jaxprs(op))(*args)
     if op.name in _HINTS:
         return op.run(*args)
     if op.name.startswith(("custom_", "call_hi", "mooncake_", "shard_map")):
-        raise _CannotRetype
+        raise CannotRetypeError
     return op.run(*_compat.match_varying_axes(*args))
-
-
-@pattern("cond", "while", fast=False)
-def shared_values_vary_first(op: Op, graph: Graph) -> Rewrite | None:
-    axes = divergent_axes(op)
-    is_shared = [atom in graph.active and not axes <= atom.aval.mat.varying for atom in op.inputs]
-    used = (var for var in op.outputs if graph.users(var) or graph.is_output(var))
-    # After `vmap` each example keeps or drops a step by its own test, so all that the loop carries must vary.
-    is_mapped = bool(axes) and op.name == "while" and op.params["cond_jaxpr"].out_avals[0].shape != ()
-    if not (any(is_shared) or is_mapped) or not all(axes <= var.aval.mat.varying for var in used):
-        return None
-
-    def function(*args: Any) -> Sequence[Any]:
-        return _retyped(axes, op, *(_varying(axes, [x])[0] if shared else x for x, shared in zip(args, is_shared)))
-
-    try:
-        program, _ = stage(function, *(atom.aval for atom in op.inputs))
-    except _CannotRetype:
-        return None
-    return Rewrite(op.inputs, program.run)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,36 +12,27 @@ from ... import _compat
 from ..._compat import Aval
 from ...ad.activity import dependencies
 from ...ad.context import Context
-from ...ad.cotangents import Cotangent, Masked, dense, form_of, masked, settle, unmask, vary_like
+from ...ad.cotangents import Cotangent, Masked, dense, form_of, masked, settle, unmask
 from ...ad.registry import built_in
 from ...ad.site import Site
 from ...ad.widening import with_float32_sums
+from ...ir.nests import inside_mesh
 from ...ir.program import Op
 from ...ir.read import program_of
 from ...ir.stage import stage
+from ...ir.types import vary_like
 from .divergence import require_true_types
 from .retyping import with_true_types
-
-T = TypeVar("T")
 
 
 def _through_body(op: Op, context: Context) -> Sequence[int]:
     with op.eqn.ctx.manager:  # reading a loop in the body may trace, and so need the mesh's axes
-        return inside(op, lambda: dependencies(program_of(op.params["jaxpr"]), context))
+        return inside_mesh(op, lambda: dependencies(program_of(op.params["jaxpr"]), context))
 
 
 def _mapped(site: Site, function: Callable[..., Any], in_specs: Sequence[Any], out_specs: Any) -> Callable[..., Any]:
     mapped = _compat.shard_map_like(site.params, function, tuple(in_specs), out_specs)
     return jax.jit(mapped) if site.context.eager else mapped
-
-
-def inside(op: Op, function: Callable[..., T], specs: Sequence[Any] = (), *avals: Any) -> T:
-    """What ``function`` returns when it is traced where the body was, with the mesh's axes in scope."""
-    found: list[T] = []
-    probe = _compat.shard_map_like(op.params, lambda *args: found.append(function(*args)), tuple(specs), None)
-    leaves, tree = jax.tree.flatten(avals)
-    _compat.trace_to_jaxpr(lambda *values: probe(*tree.unflatten(values)) or [], leaves)
-    return found[0]
 
 
 def _manual_axes(params: Any) -> list[Any]:
@@ -98,7 +89,7 @@ def shard_map_reverse(site: Site) -> Callable[..., Any]:
         require_true_types(site, typed)
         return with_float32_sums(site.adjoint(typed, site.active, form_of(local_seeds(cotangents))))
 
-    adjoint = inside(site.op, derive, [seed_specs], _traced_forms(prepared, given_forms))
+    adjoint = inside_mesh(site.op, derive, [seed_specs], _traced_forms(prepared, given_forms))
     kept_specs = [in_specs[index] for index in adjoint.kept]
     saved_specs = [stacked_spec(site.params, var.aval) for var in adjoint.saved]
 
@@ -133,7 +124,7 @@ def _traced_forms(function: Callable[..., Any], forms: Any) -> Any:
 @built_in("forward", "shard_map", dependencies=_through_body)
 def shard_map_forward(site: Site) -> Callable[..., Any]:
     body = program_of(site.params["jaxpr"])
-    pushforward = inside(site.op, lambda: site.pushforward(with_true_types(body), site.active, site.wanted))
+    pushforward = inside_mesh(site.op, lambda: site.pushforward(with_true_types(body), site.active, site.wanted))
 
     def with_tangents(specs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         return list(specs), [spec.to_tangent_spec() for spec in specs]

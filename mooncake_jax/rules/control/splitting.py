@@ -18,16 +18,17 @@ from ... import _compat
 from ..._compat import Aval
 from ...ad.activity import active_variables, bits
 from ...ad.context import Context
-from ...ad.cotangents import is_differentiable, placeholder
 from ...ir.loops import Loop
-from ...ir.nests import numbered
+from ...ir.nests import inside_mesh, numbered
 from ...ir.program import Atom, Op, Program, Var, free_variables, rename, splice
 from ...ir.read import CALLS, callee, program_of
 from ...ir.scans import scan
 from ...ir.stage import stage
+from ...ir.types import is_differentiable, placeholder
 from .divergence import divergent_axes
+from .loops.activity import loop_sources
 from .policies import CHECKPOINT, Policy, Verdict, holds_checkpoint, memory_space, verdict
-from .shard_map import inside, stacked_spec
+from .shard_map import stacked_spec
 
 Flags = tuple[bool, ...]
 
@@ -122,7 +123,7 @@ class Splitter:
     def _scan(self, op: Op, used: Flags, late: Flags) -> Split | None:
         loop = Loop.of(op)
         if any(late):
-            late = tuple(bool(found & bits(late)) for found in loop.sources(self.context.replace(linear=True))[0])
+            late = tuple(bool(found & bits(late)) for found in loop_sources(loop, self.context.replace(linear=True))[0])
         wanted, ys = loop.split_outputs(used)
         while True:  # a carried value that a step reads has to be replayed too
             inner = self.program(loop.body, [*wanted, *ys], late)
@@ -185,7 +186,7 @@ class Splitter:
 
     def _shard_map(self, op: Op, used: Flags, late: Flags) -> Split | None:
         params = op.params
-        inner = inside(op, lambda: self.program(program_of(params["jaxpr"]), used, late))
+        inner = inside_mesh(op, lambda: self.program(program_of(params["jaxpr"]), used, late))
         if not _divides(op, inner):
             return None
         count, saved_specs = len(inner.reads), [stacked_spec(params, aval) for aval in inner.saved]

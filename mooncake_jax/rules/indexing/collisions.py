@@ -8,10 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from ... import tuning
 from ...ad.places import Indexed, Shape
-
-# Up to this many windows, comparing every pair is quicker than sorting.
-_PAIRWISE = 128
 
 
 def is_last(place: Indexed, shape: Shape) -> Any:
@@ -79,7 +77,7 @@ def _on_fewest_slots(function: Callable[[Indexed, Shape], Any], place: Indexed, 
     count, slots = math.prod(place.indices.shape[:-1]), math.prod(narrow_shape)
     if math.prod(narrow.sizes) != 1 or not isinstance(count * slots, int) or not 0 < 64 * count < slots < 2**31:
         return function(place, shape)
-    if count <= _PAIRWISE:
+    if count <= tuning.SCATTER_MOST_PAIRWISE:
         return function(*_compacted(place, shape))
     # A GPU fills the large array sooner than it sorts.
     return lax.platform_dependent(
@@ -92,7 +90,7 @@ def _compacted(place: Indexed, shape: Shape) -> tuple[Indexed, Shape]:
     narrow, narrow_shape = _along_indexed_axes(place, shape)
     count = math.prod(place.indices.shape[:-1])
     targets = _targets(narrow, narrow_shape).ravel()
-    if count <= _PAIRWISE:
+    if count <= tuning.SCATTER_MOST_PAIRWISE:
         ranks = (targets[None, :] < targets[:, None]).sum(1)
     else:
         ranks = jnp.searchsorted(jnp.sort(targets), targets)

@@ -10,11 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from ...ad.conversions import transpose
-from ...ad.cotangents import Cotangent, dense_form, keep_live, masked, settle, unmask, zero_tangent
-from ...ad.define import both
+from ...ad.cotangents import Cotangent, dense_form, settle, unmask, zero_tangent
+from ...ad.masks import restrict, used_matrices
 from ...ad.registry import BUILT_IN, Rule, register
 from ...ad.site import Site
 from ...ir.stage import stage
@@ -125,23 +124,6 @@ def _reverse(site: Site, function: Callable[..., Any], evaluate: Callable[..., A
         return results if site.op.multiple_results else results[0], pullback
 
     return rule
-
-
-def used_matrices(cotangents: Sequence[Cotangent], batch_rank: int) -> Any:
-    """A mask over the batch axes of the matrices of which any result is used, or ``None`` for all."""
-    masks = [unmask(cotangent)[1] for cotangent in cotangents]
-    if any(live is None for live in masks):
-        return None
-    return functools.reduce(jnp.logical_or, [live.any(range(batch_rank, live.ndim)) for live in masks])
-
-
-def restrict(cotangent: Cotangent, used: Any) -> Cotangent:
-    """``cotangent`` with nothing, not even a NaN, where a mask over its leading axes is clear."""
-    if cotangent is None or used is None:
-        return cotangent
-    value, live = unmask(cotangent)
-    used = jnp.expand_dims(used, range(used.ndim, value.ndim))
-    return masked(keep_live(value, used), both(live, used, value.ndim))
 
 
 def same_derivative_as(name: str, equivalent: Callable[..., Any]) -> None:

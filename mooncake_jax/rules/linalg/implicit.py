@@ -17,19 +17,17 @@ from ...ad import contract
 from ...ad.activity import bits
 from ...ad.context import Context
 from ...ad.cotangents import Cotangent, dense, form_of, keep_live, masked, unmask, zero_tangent
-from ...ad.registry import built_in, pattern
+from ...ad.registry import built_in
 from ...ad.site import Site
 from ...errors import RuleError
+from ...ir.axes import Labels, forwards
 from ...ir.program import Atom, Op, Program
 from ...ir.read import program_of
-from ...ir.rewriter import Graph, Rewrite
-from ...numerics.matrices import hermitian_from
-from .axes import Labels, forwards
 from .iterative import derivative_solvers
 from .solver_settings import Settings, settings_of
 
 
-def _groups(op: Op, operands: Sequence[Any]) -> list[Sequence[Any]]:
+def operand_groups(op: Op, operands: Sequence[Any]) -> list[Sequence[Any]]:
     return _split(op.params, operands)
 
 
@@ -42,7 +40,7 @@ def _dependencies(op: Op, context: Context) -> list[int]:
     positions = range(len(op.inputs))
     if context.linear:  # whatever a tangent reaches must be followed, so that it can be refused
         return [bits(True for _ in positions)] * len(op.outputs)
-    operator, *_, b = _groups(op, positions)
+    operator, *_, b = operand_groups(op, positions)
     return [bits(i in operator or i in b for i in positions)] * len(b) + [0] * (len(op.outputs) - len(b))
 
 
@@ -51,18 +49,18 @@ def _matvec(site: Site) -> Program:
 
 
 def _settings(site: Site) -> Settings | None:
-    return settings_of(site.params["jaxprs"], len(_groups(site.op, site.active)[-1]))
+    return settings_of(site.params["jaxprs"], len(operand_groups(site.op, site.active)[-1]))
 
 
 def _for_derivatives(site: Site, args: Sequence[Any]) -> tuple[Sequence[Any], Any]:
     """The constants and the parameters with which to solve for a tangent."""
-    groups, settings = _groups(site.op, args), _settings(site)
+    groups, settings = operand_groups(site.op, args), _settings(site)
     return (args[: -len(groups[-1])], site.params) if settings is None else derivative_solvers(site, settings, groups)
 
 
 def _is_linear(site: Site) -> bool:
     """Whether the tangent reaches only ``b``, or also the start and the threshold of an iteration on it."""
-    matvec, vecmat, solve, transpose_solve, b = _groups(site.op, site.active)
+    matvec, vecmat, solve, transpose_solve, b = operand_groups(site.op, site.active)
     settings = _settings(site)
     read = [*solve, *transpose_solve] if settings is None else [solve[index] for index in settings.reads]
     return not any([*matvec, *vecmat, *read, *site.wanted[len(b) :]])
@@ -70,13 +68,13 @@ def _is_linear(site: Site) -> bool:
 
 @built_in("forward", "custom_linear_solve", dependencies=_dependencies)
 def linear_solve_forward(site: Site) -> Callable[..., Any]:
-    moving, *_, b_active = _groups(site.op, site.active)
+    moving, *_, b_active = operand_groups(site.op, site.active)
     count = len(b_active)
     matvec = site.pushforward(_matvec(site), [*moving, *[False] * count], [True] * count)
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         results = site.bind(*primals)
-        d_operator, *_, db = _groups(site.op, tangents)
+        d_operator, *_, db = operand_groups(site.op, tangents)
         _, moved = matvec.run([*primals[: len(moving)], *results[:count]], d_operator)
         db = [zero_tangent(aval) if t is None else t for t, aval in zip(db, site.avals[-count:])]
         rhs = [t if change is None else t - change for t, change in zip(db, moved)]
@@ -89,7 +87,7 @@ def linear_solve_forward(site: Site) -> Callable[..., Any]:
 
 @built_in("reverse", "custom_linear_solve", masks=True, dependencies=_dependencies)
 def linear_solve_reverse(site: Site) -> Callable[..., Any]:
-    moving, *_, b_active = _groups(site.op, site.active)
+    moving, *_, b_active = operand_groups(site.op, site.active)
     count = len(b_active)
     if site.context.linear and not _is_linear(site):
         raise contract.not_linear(site)
@@ -117,51 +115,14 @@ def linear_solve_reverse(site: Site) -> Callable[..., Any]:
     return rule
 
 
-def _is_positive_solve(op: Op) -> bool:
+def is_positive_solve(op: Op) -> bool:
     """Whether ``op`` comes from ``jax.scipy.linalg.solve(..., assume_a="pos")``."""
     origin = _compat.defined_in_jax(_compat.open_jaxpr(op.params["jaxprs"].solve).debug_info)
     return (origin or "").startswith("scipy/linalg.py:")
 
 
-@pattern("custom_linear_solve", fast=False)
-def positive_solve(op: Op, graph: Graph) -> Rewrite | None:
-    """Its solver reads one triangle and its ``matvec`` both, so give that the matrix which the solver sees."""
-    if not _is_positive_solve(op):
-        return None
-    matvec, vecmat, solver, *_ = _groups(op, op.inputs)
-    if not len(matvec) == len(vecmat) == len(solver) == 1:
-        return None
-    select = graph.producer(_behind(solver[0], graph)[0], "select_n")
-    cholesky = select and graph.producer(select.inputs[-1], "cholesky")
-    if cholesky is None:
-        return None
-    a, read = _behind(cholesky.inputs[0], graph)
-    views = [_behind(atom, graph) for atom in (*matvec, *vecmat)]
-    if any(source is not a for source, _ in views):
-        return None
-
-    def as_seen(x: Any, axes: Sequence[int]) -> Any:
-        places = [axes.index(axis) for axis in read[-2:]]
-        return jnp.moveaxis(hermitian_from(jnp.moveaxis(x, places, (-2, -1))), (-2, -1), places)
-
-    def solve(*args: Any) -> Any:
-        matrices = [as_seen(x, axes) for x, (_, axes) in zip(args, views)]
-        return op.eqn.primitive.bind(*matrices, *args[2:], **op.params)
-
-    return Rewrite(op.inputs, solve)
-
-
-def _behind(atom: Atom, graph: Graph) -> tuple[Atom, list[int]]:
-    """The array that ``atom`` is a transposed or conjugated view of, and which of its axes each axis is."""
-    axes = list(range(atom.aval.ndim))
-    while (step := graph.producer(atom, "transpose", "conj", "stop_gradient")) is not None:
-        atom = step.inputs[0]
-        axes = [step.params["permutation"][axis] for axis in axes] if step.name == "transpose" else axes
-    return atom, axes
-
-
 def _solve_transposed(site: Site, args: Sequence[Any], rhs: Sequence[Any]) -> Sequence[Any]:
-    if _is_positive_solve(site.op) and jnp.iscomplexobj(rhs[0]):  # it is declared symmetric, but is Hermitian
+    if is_positive_solve(site.op) and jnp.iscomplexobj(rhs[0]):  # it is declared symmetric, but is Hermitian
         return [jnp.conj(site.bind(*_compat.match_varying_axes(*args[:-1], jnp.conj(rhs[0])))[0])]
     consts, params = _for_derivatives(site, args)
     matvec, vecmat, solve, transpose_solve, _ = _split(params, consts)

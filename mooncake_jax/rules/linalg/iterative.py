@@ -13,11 +13,12 @@ import jax.numpy as jnp
 
 from ... import _compat
 from ...ad.conversions import transpose
-from ...ad.cotangents import dense, dense_form, vary_like
+from ...ad.cotangents import dense, dense_form
 from ...ad.derivatives import asked_platform
 from ...ad.site import Site
 from ...errors import MissingRuleError, RuleError
 from ...ir.read import program_of
+from ...ir.types import vary_like
 from .krylov import Operator, Systems, Vector, norm
 from .solver_settings import Settings
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ...ad.cotangents import vary_like
+from ...ir.types import vary_like
 from ...numerics.matrices import as_column, as_row, identity, product, solve_left
 
 Vector = list[Any]

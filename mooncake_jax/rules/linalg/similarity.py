@@ -1,4 +1,4 @@
-"""Unitary similarities ``A = Q T Qᴴ`` (Schur, Hessenberg and tridiagonal forms), and the matrix square root.
+"""Unitary similarities ``A = Q T Qᴴ`` (Schur, Hessenberg and tridiagonal forms).
 
 With ``Ω = Qᴴ dQ``, which is skew-Hermitian, ``dT = Qᴴ dA Q + T Ω - Ω T``. That ``dT`` must keep the zeros of ``T``
 settles the lower triangle of ``Ω``, one column after another.
@@ -8,16 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import jax.scipy.linalg
 from jax import lax
 
-from ... import _compat
-from ...ad.registry import pattern
 from ...ad.site import Site
-from ...ir.program import Op
-from ...ir.rewriter import Graph, Rewrite, fused
-from ...ir.structure import behind
-from ...numerics.linalg import column_of, fill_columns, shifted, solve_anticommutator
+from ...numerics.linalg import column_of, fill_columns, shifted
 from ...numerics.matrices import (
     as_column,
     as_row,
@@ -32,7 +26,6 @@ from ...numerics.matrices import (
     real_part,
     solve_left,
 )
-from .axes import body_of
 from .define import Point, tangent_map
 from .qr import reflector_tangents
 from .spectral import are_tied
@@ -111,43 +104,3 @@ def tridiagonal(point: Point, da: Any) -> list[Any]:
     d_form, d_stored, d_taus = _reduction_tangents(packed, taus, form, hermitian_from(given))
     d_packed = jnp.tril(d_form) + d_stored + jnp.triu(given, 1)  # the other triangle passes through
     return list(map(mirrored, [d_packed, diagonal(d_form).real, diagonal(d_form[..., 1:, :-1]).real, d_taus]))
-
-
-@fused("sqrtm")
-def _sqrtm(a: Any) -> Any:
-    return jnp.vectorize(jax.scipy.linalg.sqrtm, signature="(n,n)->(n,n)")(a)
-
-
-@pattern("dot_general", fast=False)
-def stock_sqrtm(op: Op, graph: Graph) -> Rewrite | None:
-    """``Z √T Zᴴ``, where ``√T`` comes from JAX's private loop. Unlike the Schur form, it is smooth at a tie."""
-    first = graph.producer(op.inputs[0], "dot_general")
-    decomposition = first and graph.producer(first.inputs[0], "schur")
-    root = first and decomposition and graph.producer(first.inputs[1])
-    if decomposition is None or root is None or not _is_triangular_root(root):
-        return None
-    if behind(op.inputs[1], graph, "conj", "transpose") is not decomposition.outputs[-1]:
-        return None
-    return Rewrite(decomposition.inputs, _sqrtm)
-
-
-def _is_triangular_root(op: Op) -> bool:
-    if (body := body_of(op)) is not None:
-        return any(map(_is_triangular_root, body.ops))
-    origin = op.name == "scan" and _compat.defined_in_jax(_compat.open_jaxpr(op.params["jaxpr"]).debug_info)
-    return origin == "scipy/linalg.py:j_loop"
-
-
-@tangent_map("sqrtm")
-def sqrtm(point: Point, da: Any) -> list[Any]:
-    """``S dS + dS S = dA``. As a ``custom_linear_solve``, that can be differentiated again."""
-    (root,) = point.factors
-    triangle, basis = lax.linalg.schur(lax.stop_gradient(root))
-    return [
-        lax.custom_linear_solve(
-            lambda x: product(root, x) + product(x, root),
-            da,
-            solve=lambda _, rhs: solve_anticommutator(triangle, basis, rhs),
-            transpose_solve=lambda _, rhs: solve_anticommutator(triangle, basis, rhs.mT).mT,
-        )
-    ]

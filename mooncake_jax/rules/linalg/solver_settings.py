@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ... import _compat
+from ...ir.graph import Graph
 from ...ir.program import Atom, Op, Program, Var, dependents, free_variables, prune, splice
 from ...ir.read import program_of
-from ...ir.rewriter import Graph
 
 _METHODS = {
     "scipy/sparse/linalg.py:_cg_solve": "cg",
@@ -90,7 +90,7 @@ class _Reader:
         self.step: list[Op] = []
         self.after = splice(self.step, program_of(loop.params["body_jaxpr"]), loop.inputs[test_count:])
         self.ops.extend(self.step)
-        self.graph = Graph(Program(solver.inputs, self.ops, []), ())
+        self.graph = Graph(Program(solver.inputs, self.ops, []))
 
     def settings(self, method: str) -> Settings:
         batch, limits, threshold = self.batch, [self.maxiter], self.threshold
@@ -156,7 +156,7 @@ class _Reader:
     def _cycle(self) -> tuple[int, bool]:
         """The length of Arnoldi's iteration, and whether it stops once its residual is small."""
         test, upper, lower = _bounds(_first(self.step, "while"))
-        restart = Graph(test, ()).constant(upper[0]) if upper else None
+        restart = Graph(test).constant(upper[0]) if upper else None
         if restart is None or not restart.size:
             raise _Unexpected
         return int(restart.max()), bool(lower)

@@ -14,12 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .... import tuning
 from ....numerics.geometry import Geometry, ceil_div
 from .formulation import Formulation, pad_axes
-
-CHUNK_BYTES = 6 << 20  # a piece's temporary arrays: a share of the last-level cache
-LOOP_BYTES = 20 << 20  # below this the copies that a loop makes are not worth it
-FEWEST_ROWS = 4  # in a band, as neighbouring bands overlap
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,13 +29,13 @@ class Chunks:
     @classmethod
     def fitting(cls, g: Geometry, scratch_bytes: int) -> Chunks:
         # Every chunk reads the whole filter, so it should be the smaller part.
-        wanted = min(ceil_div(scratch_bytes, CHUNK_BYTES), g.positions // (4 * g.inputs))
-        if scratch_bytes <= LOOP_BYTES or wanted < 2:
+        wanted = min(ceil_div(scratch_bytes, tuning.CONV_CHUNK_BYTES), g.positions // (4 * g.inputs))
+        if scratch_bytes <= tuning.CONV_LOOP_BYTES or wanted < 2:
             return cls()
         if wanted < 2 * g.batch or g.rank == 0:
             divisors = (count for count in range(1, g.batch + 1) if g.batch % count == 0)
             return cls(min(divisors, key=lambda count: max(count / wanted, wanted / count)))
-        bands = min(ceil_div(wanted, g.batch), ceil_div(g.axes[0].length, FEWEST_ROWS))
+        bands = min(ceil_div(wanted, g.batch), ceil_div(g.axes[0].length, tuning.CONV_LEAST_ROWS))
         return cls(g.batch * bands, bands)
 
     def piece(self, g: Geometry) -> Geometry:

@@ -4,33 +4,28 @@ The constants are for float32 on two cores, but only their ratios matter. ``benc
 checks the choices that they lead to.
 """
 
-import numpy as np
-
 from ....numerics.geometry import ceil_div
-
-
-def _has_wide_vectors() -> bool:
-    """Whether this processor has AVX-512, which halves the time of a matrix product and of little else."""
-    extensions = np.show_config(mode="dicts").get("SIMD Extensions", {})
-    names = [*extensions.get("baseline", ()), *extensions.get("found", ())]
-    return any(name == "X86_V4" or name.startswith("AVX512") for name in names)
-
-
-_WIDE_VECTORS = _has_wide_vectors()
+from ....target import Target
 
 STEP = 4e-6  # starting any compiled loop or library call
 ELEMENT = 1e-10  # reading or writing one element outside the nearest caches
 LOOP_PRODUCT = 2.5e-11  # one multiply-add in a vectorised loop
-MATMUL_PRODUCT = 7e-12 if _WIDE_VECTORS else 1.4e-11  # one multiply-add in a matrix product
-LIBRARY_SLOWDOWN = 1.125 if _WIDE_VECTORS else 1.35  # of a stock convolution, over a matrix product of its size
-WINDOW_READ = 1e-9  # a stock convolution finding one pixel of one window
-# The least saving that is worth loops of our own, which take time to compile and to start.
-SETUP = 1e-4 if _WIDE_VECTORS else 2e-4
-CAUTION = 0.8  # the discount on the stock convolution, so that a near tie goes to it
+WINDOW_READ = 1e-9  # the library's convolution finding one pixel of one window
+CAUTION = 0.8  # the discount on the library's convolution, so that a near tie goes to it
 FRESH_BYTE = 1e-10  # a quarter of what the page faults cost, as the layers of a model share them
 WARM_BYTES = 12 << 20
 LOOP_LANES = 8
 MATMUL_LANES = 16
+
+
+def setup(target: Target) -> float:
+    """The least saving that is worth loops of our own, which take time to compile and to start."""
+    return 1e-4 if target.vector_bits >= 512 else 2e-4
+
+
+def library_slowdown(target: Target) -> float:
+    """Of the library's convolution, over a matrix product of its size."""
+    return (1.125 if target.vector_bits >= 512 else 1.35) * target.xla.convolution_slowdown
 
 
 def loop(elements: float, terms: float = 1, inner: int = LOOP_LANES) -> float:
@@ -43,16 +38,17 @@ def copy(elements: float, inner: int = LOOP_LANES) -> float:
     return STEP + 2 * elements * ELEMENT * _idle(inner, LOOP_LANES) ** 0.5
 
 
-def matmul(count: int, rows: int, depth: int, columns: int) -> float:
+def matmul(target: Target, count: int, rows: int, depth: int, columns: int) -> float:
     """``count`` products of a ``(rows, depth)`` and a ``(depth, columns)`` matrix."""
     products = rows * depth * columns * _idle(columns, MATMUL_LANES)
     traffic = rows * depth + 2 * depth * columns + rows * columns  # the right operand is repacked
-    return 2 * STEP + count * (STEP / 4 + products * MATMUL_PRODUCT + traffic * ELEMENT)
+    each = 7e-12 if target.vector_bits >= 512 else 1.4e-11  # wide vectors halve the time of this and of little else
+    return 2 * STEP + count * (STEP / 4 + products * each + traffic * ELEMENT)
 
 
-def transposed_matmul(count: int, rows: int, depth: int, columns: int) -> float:
+def transposed_matmul(target: Target, count: int, rows: int, depth: int, columns: int) -> float:
     """As ``matmul``, with the left operand stored as ``(depth, rows)``."""
-    return 1.3 * matmul(count, min(rows, columns), depth, max(rows, columns))
+    return 1.3 * matmul(target, count, min(rows, columns), depth, max(rows, columns))
 
 
 def memory(size: int) -> float:

@@ -9,13 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .... import tuning
 from ....numerics.geometry import Geometry, ceil_div
+from ....target import Target
 from ..barriers import fusion_barrier, row_major, uninlined_call
 from . import costs
 from .formulation import Formulation, gather_windows, move_axes, pad_axes, pad_input, total
-
-MOST_TERMS = 81  # in one loop of the output; compile time grows with it
-MOST_POSITIONS = 32  # the same for the filter gradient
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,13 +26,15 @@ class Direct(Formulation):
     def accepts(self, g: Geometry) -> bool:
         return g.inputs <= 16 and g.rank > 0
 
-    def seconds(self, g: Geometry, output: bool, gradient: bool) -> float:
+    def seconds(self, target: Target, g: Geometry, output: bool, gradient: bool) -> float:
         lanes, terms = max(g.groups, g.outputs), g.taps * g.inputs
         padded = g.batch * math.prod(axis.reach for axis in g.axes) * g.groups * g.inputs
-        seconds = costs.SETUP + costs.copy(padded, g.groups * g.inputs)
+        seconds = costs.setup(target) + costs.copy(padded, g.groups * g.inputs)
         if output:
             # A loop over blocks copies, and many inputs to a group are read one scalar at a time.
-            seconds += costs.loop(g.elements("output"), terms, lanes) * (2 if terms > MOST_TERMS or g.inputs > 8 else 1)
+            seconds += costs.loop(g.elements("output"), terms, lanes) * (
+                2 if terms > tuning.DIRECT_MOST_TERMS or g.inputs > 8 else 1
+            )
         if gradient:
             sums = self.scratch(g, output, gradient)
             seconds += 1.5 * costs.loop(sums, math.prod(_tile(g)), lanes) + costs.loop(sums)
@@ -94,14 +95,14 @@ def _over_outputs(g: Geometry, array: Array) -> Array:
 
 def _is_cheap(g: Geometry) -> bool:
     """Whether a few products turn a small image into a much larger one, which is cheaper to redo than to store."""
-    return g.taps * g.inputs <= min(9, MOST_TERMS) and g.outputs >= 4 * g.inputs
+    return g.taps * g.inputs <= min(9, tuning.DIRECT_MOST_TERMS) and g.outputs >= 4 * g.inputs
 
 
 def _tile(g: Geometry) -> tuple[int, ...]:
     """A box of many output positions. It divides the output if a box at least half as large as allowed does."""
     tile: tuple[int, ...] = ()
     for length in reversed(g.lengths):
-        room = min(MOST_POSITIONS // math.prod(tile), length)
+        room = min(tuning.DIRECT_MOST_POSITIONS // math.prod(tile), length)
         exact = max(size for size in range(1, room + 1) if length % size == 0)
         tile = (exact if 2 * exact >= room else ceil_div(length, ceil_div(length, room)), *tile)
     return tile
@@ -111,7 +112,7 @@ def _sum_of_taps(g: Geometry, x: Array, w: Array) -> Array:
     """The convolution of a padded input by ``w``, which may be any block of ``g``'s filter."""
     windows = w.shape[: g.rank]
     terms = math.prod(windows) * g.inputs
-    if terms > MOST_TERMS:
+    if terms > tuning.DIRECT_MOST_TERMS:
         return _sum_of_blocks(g, x, w, terms)
 
     def shifted(x: Array, tap: tuple[int, ...]) -> Array:
@@ -131,7 +132,7 @@ def _sum_of_taps(g: Geometry, x: Array, w: Array) -> Array:
 def _sum_of_blocks(g: Geometry, x: Array, w: Array, terms: int) -> Array:
     """Loop over blocks of taps along the first axis that has several."""
     index, window = next((i, window) for i, window in enumerate(w.shape) if window > 1)
-    block = max(MOST_TERMS * window // terms, 1)
+    block = max(tuning.DIRECT_MOST_TERMS * window // terms, 1)
     dilation, (count, rest) = g.axes[index].dilation, divmod(window, block)
 
     def block_sum(start: int | Array, size: int) -> Array:

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from ....numerics.geometry import Axis, Geometry
+from ....target import Target
 
 
 class Formulation(abc.ABC):
@@ -29,7 +30,7 @@ class Formulation(abc.ABC):
         """Whether the formulation is valid for the geometry, and worth pricing."""
 
     @abc.abstractmethod
-    def seconds(self, g: Geometry, output: bool, gradient: bool) -> float:
+    def seconds(self, target: Target, g: Geometry, output: bool, gradient: bool) -> float:
         """The cost model's time, in float32, for the output, the filter gradient or both."""
 
     @abc.abstractmethod

@@ -7,6 +7,7 @@ import dataclasses
 from jax import Array
 
 from ....numerics.geometry import Geometry
+from ....target import Target
 from ..barriers import fusion_barrier, uninlined_call
 from . import costs
 from .formulation import Formulation, gather_windows, matmul, move_axes, window_rows
@@ -19,16 +20,16 @@ class Im2col(Formulation):
     def accepts(self, g: Geometry) -> bool:
         return True
 
-    def seconds(self, g: Geometry, output: bool, gradient: bool) -> float:
+    def seconds(self, target: Target, g: Geometry, output: bool, gradient: bool) -> float:
         depth = g.taps * g.inputs
         regroup = costs.copy(g.elements("output"), g.outputs) if g.groups > 1 else 0
-        seconds = output * (costs.matmul(g.groups, g.positions, depth, g.outputs) + regroup)
-        seconds += gradient * (costs.transposed_matmul(g.groups, depth, g.positions, g.outputs) + regroup)
+        seconds = output * (costs.matmul(target, g.groups, g.positions, depth, g.outputs) + regroup)
+        seconds += gradient * (costs.transposed_matmul(target, g.groups, depth, g.positions, g.outputs) + regroup)
         if copied := self.scratch(g, output, gradient):
             run = g.inputs * g.windows[-1] if _has_long_runs(g) else g.inputs if g.groups == 1 else 1
             seconds += (output + gradient) * costs.copy(copied, run)
         if g.taps > 1:  # padding, and finding each row of each window
-            seconds += (output + gradient) * costs.SETUP + costs.copy(g.elements("input"))
+            seconds += (output + gradient) * costs.setup(target) + costs.copy(g.elements("input"))
             seconds += (1 if _has_long_runs(g) else 3) * costs.WINDOW_READ * g.positions * g.taps / g.windows[-1]
         return seconds
 

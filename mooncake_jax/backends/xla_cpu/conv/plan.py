@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from ....numerics.geometry import Geometry, Role
-from ..barriers import uninlined_call
-from ..waiting import after, ready
+from ....target import Target
+from ..barriers import after, ready, uninlined_call
 from . import costs
 from .chunks import Chunks
 from .direct import Direct
@@ -24,7 +24,7 @@ from .winograd import Winograd
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class Algorithm:
     """Slide windows over one image, the ``source``, to find the other image, the filter, or both."""
 
     geometry: Geometry
@@ -34,11 +34,11 @@ class Step:
     phased: bool
     chunks: Chunks = dataclasses.field(default_factory=Chunks)
     seconds: float = 0.0
-    partitioned: bool = False
+    target: Target = dataclasses.field(default_factory=Target)
 
     @property
     def name(self) -> str:
-        return type(self.formulation).__name__.lower()
+        return type(self.formulation).__name__.lower().replace("call", " call")
 
     def __str__(self) -> str:
         chunks = f" in {self.chunks.count} chunks" * (self.chunks.count > 1)
@@ -67,15 +67,16 @@ class Step:
         dy = phases.split_output(dy) if phases and dy is not None else dy
         if self.chunks.count > 1:
             y, dw = work(x, w, dy)
-        elif self.formulation.is_inline(g, gradient=dy is not None) or (self.partitioned and dy is not None):
+        elif self.formulation.is_inline(g, gradient=dy is not None) or (self.target.partitioned and dy is not None):
             # Inside a call, the sum of a filter's gradient over devices could not be merged with the other sums.
             y, dw = work(self.formulation.pad(g, x), w, dy)
         else:
             # XLA starts everything as early as it can. Outside a call or a loop it would transform every filter and
             # every saved image of a model long before they are needed, and hold them all. Only the padding stays
             # outside, to fuse with whatever makes the image.
-            if self.source == "input" and dy is not None and any(axis.low or axis.high for axis in g.axes):
-                x = after(ready(dy), x)
+            is_padded = self.source == "input" and any(axis.low or axis.high for axis in g.axes)
+            if is_padded and dy is not None and (flag := ready(self.target, dy)) is not None:
+                x = after(flag, x)
             y, dw = uninlined_call(work, self.formulation.pad(g, x), w, dy)
         found = {other: phases.merge_output(y) if phases and y is not None else y, "filter": dw}
         return {role: array for role, array in found.items() if array is not None}
@@ -91,55 +92,80 @@ class Options:
 
     dtype: np.dtype
     exact: bool = False  # rules out Winograd's extra rounding
-    partitioned: bool = False  # XLA will split the arrays among devices, and would gather them for a loop
+    # If it is partitioned, XLA would gather the arrays for a loop.
+    target: Target = dataclasses.field(default_factory=Target)
 
     @property
     def formulations(self) -> list[Formulation]:
-        exact = [LibraryCall(), Im2col(), Direct(self.partitioned)]
+        exact = [LibraryCall(), Im2col(), Direct(self.target.partitioned)]
         return exact if self.exact else [*exact, *map(Winograd, (4, 6, 8))]
 
 
-def candidates(geometry: Geometry, results: tuple[Role, ...], options: Options) -> Iterator[Step]:
-    """Every single step that gives all of ``results``."""
+def candidates(geometry: Geometry, results: tuple[Role, ...], options: Options) -> Iterator[Algorithm]:
+    """Every single algorithm that gives all of ``results``."""
     sides: tuple[tuple[Role, Geometry], ...] = (("input", geometry), ("output", geometry.transposed()))
     for source, g in sides:
         if source in results:
             continue
         ordinary = Phases(g).geometry if Phases.accepts(g) else None
-        # Without phases, only the stock routine takes a dilated input. It would let ignored inputs reach the filter.
+        # Without phases, only the library call takes a dilated input. It would let ignored inputs reach the filter.
         needed = ordinary is None or (ordinary != g and LibraryCall().accepts(g))
         if needed and not (source == "output" and "filter" in results):
-            yield _priced(Step(geometry, source, results, LibraryCall(), phased=False), g, options)
+            yield _priced(Algorithm(geometry, source, results, LibraryCall(), phased=False), g, options)
         for formulation in options.formulations:
-            if options.partitioned and "filter" in results and isinstance(formulation, Winograd):
+            if options.target.partitioned and "filter" in results and isinstance(formulation, Winograd):
                 continue  # devices would exchange the transformed filter, which is several times larger
             if ordinary is not None and formulation.accepts(ordinary):
                 variant = formulation.for_swapped_filter() if source == "output" and ordinary == g else formulation
-                yield _priced(Step(geometry, source, results, variant, phased=ordinary != g), ordinary, options)
+                yield _priced(Algorithm(geometry, source, results, variant, phased=ordinary != g), ordinary, options)
 
 
-def _priced(step: Step, g: Geometry, options: Options) -> Step:
-    """The step with its chunks and its time. ``g`` is the geometry that its formulation sees."""
-    wanted = step.results != ("filter",), "filter" in step.results
-    scratch = step.formulation.scratch(g, *wanted) * options.dtype.itemsize
-    chunks = Chunks() if options.partitioned else Chunks.fitting(g, scratch)
-    seconds = chunks.count * step.formulation.seconds(chunks.piece(g), *wanted)
-    if step.formulation == LibraryCall():  # XLA has no library convolution for complex numbers
+def _priced(algorithm: Algorithm, g: Geometry, options: Options) -> Algorithm:
+    """The algorithm with its chunks and its time. ``g`` is the geometry that its formulation sees."""
+    wanted = algorithm.results != ("filter",), "filter" in algorithm.results
+    scratch = algorithm.formulation.scratch(g, *wanted) * options.dtype.itemsize
+    chunks = Chunks() if options.target.partitioned else Chunks.fitting(g, scratch)
+    seconds = chunks.count * algorithm.formulation.seconds(options.target, chunks.piece(g), *wanted)
+    if algorithm.formulation == LibraryCall():  # XLA has no library convolution for complex numbers
         seconds *= 20 if options.dtype.kind == "c" else costs.CAUTION
     seconds += costs.memory(scratch // chunks.count)
     if chunks.count > 1:
         seconds += costs.copy(g.elements("output"))
-    if step.phased:
+    if algorithm.phased:
         seconds += sum(wanted) * costs.copy(g.elements("output"))
-    if step.source == "output" and not step.formulation.swapped:
+    if algorithm.source == "output" and not algorithm.formulation.swapped:
         seconds += sum(wanted) * costs.copy(g.elements("filter"), 1)
-    return dataclasses.replace(step, chunks=chunks, seconds=seconds, partitioned=options.partitioned)
+    return dataclasses.replace(algorithm, chunks=chunks, seconds=seconds, target=options.target)
 
 
-@functools.lru_cache(maxsize=1024)
-def plan(geometry: Geometry, results: tuple[Role, ...], options: Options) -> tuple[Step, ...]:
-    """The cheapest steps that give ``results``, together or one at a time."""
-    plans: list[tuple[Step, ...]] = [(step,) for step in candidates(geometry, results, options)]
+def plan(geometry: Geometry, results: tuple[Role, ...], options: Options) -> tuple[Algorithm, ...]:
+    """The cheapest algorithms that give ``results``, together or one at a time."""
+    plans: list[tuple[Algorithm, ...]] = [(algorithm,) for algorithm in candidates(geometry, results, options)]
     if len(results) > 1:
         plans.append(tuple(plan(geometry, (role,), options)[0] for role in results))
-    return min(plans, key=lambda steps: sum(step.seconds for step in steps))
+    return min(plans, key=lambda algorithms: sum(algorithm.seconds for algorithm in algorithms))
+
+
+def algorithms_for(
+    target: Target, geometry: Geometry, results: tuple[Role, ...], precision: Any, dtype: np.dtype
+) -> tuple[Algorithm, ...]:
+    working = _working_type(dtype)
+    exact = working != dtype or precision not in (None, (lax.Precision.DEFAULT,) * 2)
+    # An exported module may be partitioned later, and may not ask for layouts, which those kernels never do.
+    target = dataclasses.replace(target, partitioned=target.partitioned or target.exported)
+    return plan(geometry, results, Options(working, exact, target))
+
+
+def by_cheapest_algorithms(target: Target, *operands: Array, contraction: Any) -> list[Array] | None:
+    if not contraction.geometry.is_static:
+        return None
+    dtype = operands[0].dtype
+    arrays = {role: array.astype(_working_type(dtype)) for role, array in zip(contraction.operands, operands)}
+    chosen = algorithms_for(target, contraction.geometry, contraction.results, contraction.precision, dtype)
+    results = dict(pair for algorithm in chosen for pair in algorithm.run(arrays).items())
+    return [results[role].astype(dtype) for role in contraction.results]
+
+
+def _working_type(dtype: np.dtype) -> np.dtype:
+    """Half precisions accumulate in float32."""
+    return np.dtype(np.float32) if dtype.itemsize < 4 else dtype

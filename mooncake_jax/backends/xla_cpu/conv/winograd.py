@@ -17,6 +17,7 @@ import numpy as np
 from jax import Array, lax
 
 from ....numerics.geometry import Geometry, ceil_div
+from ....target import Target
 from ..barriers import uninlined_call
 from . import costs
 from .formulation import Formulation, matmul, move_axes, pad_axes, pad_input, total
@@ -57,13 +58,15 @@ class Winograd(Formulation):
         dense = all(axis.stride == axis.dilation == 1 and axis.window < self.points for axis in g.axes)
         return dense and g.taps > 1 and g.rank <= (3 if self.points <= 6 else 2)  # errors multiply over the axes
 
-    def seconds(self, g: Geometry, output: bool, gradient: bool) -> float:
+    def seconds(self, target: Target, g: Geometry, output: bool, gradient: bool) -> float:
         points, rows = self._points(g), g.batch * math.prod(self._counts(g))
-        reading = costs.SETUP + costs.copy(g.elements("input")) + self._transform_seconds(g, g.inputs, overlap=True)
-        weights = costs.matmul(1, points, g.taps, g.inputs * g.groups * g.outputs)
+        reading = (
+            costs.setup(target) + costs.copy(g.elements("input")) + self._transform_seconds(g, g.inputs, overlap=True)
+        )
+        weights = costs.matmul(target, 1, points, g.taps, g.inputs * g.groups * g.outputs)
         around = weights + self._transform_seconds(g, g.outputs, overlap=False)
-        forward = costs.matmul(points * g.groups, rows, g.inputs, g.outputs)
-        backward = costs.transposed_matmul(points * g.groups, g.inputs, rows, g.outputs)
+        forward = costs.matmul(target, points * g.groups, rows, g.inputs, g.outputs)
+        backward = costs.transposed_matmul(target, points * g.groups, g.inputs, rows, g.outputs)
         return reading + output * (forward + around) + gradient * (backward + around)
 
     def scratch(self, g: Geometry, output: bool, gradient: bool) -> int:

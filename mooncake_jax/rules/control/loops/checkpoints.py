@@ -18,15 +18,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .... import _compat
-from ...._compat import Aval
-from ....ad.cotangents import placeholder
 from ....ad.site import Site
 from ....config import DefaultLoopMemory
 from ....errors import LoopMemoryError
-from ....passes.joint.small_loops import in_cpu_form
-from .hints import batch_max, unless_finished
-from .step import Step, step_number
+from ....ir.loops import allocate, load, step_number, store
+from ....ir.types import describe_bytes
+from ....ops.loops import batch_max, unless_finished
+from .step import StepAdjoint
 
 _KB, _MB = 2**10, 2**20
 # With fewer snapshots on the stack, a long loop would take so many passes as to seem stuck.
@@ -80,11 +78,6 @@ def budget_for(site: Site, snapshot: int) -> int:
     return max(limit, _DEFAULT_SNAPSHOTS * snapshot) if isinstance(limit, DefaultLoopMemory) else limit
 
 
-def describe_bytes(count: int) -> str:
-    unit = min(int(math.log(max(count, 1), 1024)), 3)
-    return f"{count / 1024**unit:.4g} {('bytes', 'KiB', 'MiB', 'GiB')[unit]}"
-
-
 def out_of_memory(site: Site, needed: int, reason: str) -> LoopMemoryError:
     return LoopMemoryError(
         f"The {site.op.name} loop{site.where} needs at least {describe_bytes(needed)} for its reverse pass, {reason}, "
@@ -93,20 +86,7 @@ def out_of_memory(site: Site, needed: int, reason: str) -> LoopMemoryError:
     )
 
 
-def allocate(avals: Sequence[Aval], count: int) -> list[Any]:
-    return [placeholder(_compat.stacked_aval(aval.update(weak_type=False), count)) for aval in avals]
-
-
-def load(buffers: Sequence[Any], slot: Any) -> list[Any]:
-    return [lax.dynamic_index_in_dim(x, slot, keepdims=False, allow_negative_indices=False) for x in buffers]
-
-
-def store(buffers: Sequence[Any], slot: Any, values: Sequence[Any]) -> list[Any]:
-    pairs = zip(buffers, values, strict=True)
-    return [lax.dynamic_update_index_in_dim(x, value, slot, 0, allow_negative_indices=False) for x, value in pairs]
-
-
-def run_with_ring(step: Step, plan: Plan, run_until: Callable[..., Any], state: Any) -> tuple[Any, Any]:
+def run_with_ring(step: StepAdjoint, plan: Plan, run_until: Callable[..., Any], state: Any) -> tuple[Any, Any]:
     """Run a loop whose ``state`` is ``(count, running, carry)``. Also returns the ring and its spacing in blocks.
 
     Block ``b`` goes to slot ``b % ring``, and the spacing doubles when the ring is full. As its size is odd, the new
@@ -122,35 +102,31 @@ def run_with_ring(step: Step, plan: Plan, run_until: Callable[..., Any], state: 
 
     ring = allocate([step.avals[index] for index in step.replayed], plan.ring)
     outer = step_number(0), step_number(1), ring, state
-    _, spacing, ring, state = in_cpu_form(
-        step.site, lax.while_loop, lambda outer: batch_max(outer[3][1]), segment, outer
-    )
+    _, spacing, ring, state = lax.while_loop(lambda outer: batch_max(outer[3][1]), segment, outer)
     return state, (ring, spacing)
 
 
 class Reversal:
     """The reverse pass of a ``while`` that took ``count`` steps."""
 
-    def __init__(self, step: Step, invariants: Any, count: Any) -> None:
+    def __init__(self, step: StepAdjoint, invariants: Any, count: Any) -> None:
         self.step, self.invariants, self.count, self.steps = step, invariants, count, batch_max(count)
-        self._while = functools.partial(in_cpu_form, step.site, lax.while_loop)
-        self._pull = step.reverse().given(invariants)
 
     def pull(self, first: Any, stop: Any, tape: Sequence[Any], totals: Any) -> Any:
         """Reverse the steps from ``first`` up to ``stop``, which are on the tape."""
 
         def pull_one(state: Any) -> Any:
-            (number, totals), _ = self._pull(state, load(tape, state[0] - 1 - first))
+            (number, totals), _ = self.step.reverse(self.invariants, state, ((), load(tape, state[0] - 1 - first), ()))
             return number, unless_finished(number >= self.count, totals, state[1])
 
-        return self._while(lambda state: state[0] > first, pull_one, (stop, totals))[1]
+        return lax.while_loop(lambda state: state[0] > first, pull_one, (stop, totals))[1]
 
     def pull_all(self, plan: Plan, initial: Sequence[Any], ring: Any, totals: Any) -> Any:
         """Reverse every step, given the ``ring`` from the first pass, or else only the ``initial`` snapshot."""
         blocks = (self.steps + plan.block - 1) // plan.block
         snapshots, spacing = ring or (None, blocks)
         avals = [self.step.avals[index] for index in self.step.replayed]
-        advance, record = (self.step.replay(taping).given(self.invariants) for taping in (False, True))
+        advance, record = (functools.partial(self.step.replay, taping, self.invariants) for taping in (False, True))
 
         def run(body: Any, start: Any, stop: Any, snapshot: Any, tape: Any) -> Any:
             first, last = start * plan.block, jnp.minimum(stop * plan.block, self.steps)
@@ -161,7 +137,7 @@ class Reversal:
                 new = unless_finished(number >= self.count, new, snapshot)
                 return following, new, store(tape, number - first, taped)
 
-            return self._while(lambda state: state[0] < last, run_one, (first, snapshot, tape))
+            return lax.while_loop(lambda state: state[0] < last, run_one, (first, snapshot, tape))
 
         def push(end: Any, state: Any) -> Any:
             depth, starts, stack = state
@@ -182,13 +158,13 @@ class Reversal:
             start = step_number(0) if snapshots is None else (end - 1) // spacing * spacing
             snapshot = initial if snapshots is None else load(snapshots, start % plan.ring)
             pushed = step_number(0), starts.at[0].set(start), store(stack, 0, snapshot)
-            return self._while(lambda state: state[0] > start, pull_block, (end, pushed, tape, totals))
+            return lax.while_loop(lambda state: state[0] > start, pull_block, (end, pushed, tape, totals))
 
         stack = step_number(0), jnp.zeros(plan.stack, blocks.dtype), allocate(avals, plan.stack)
         state = blocks, stack, allocate([var.aval for var in self.step.taped], plan.block), totals
         if snapshots is None:
             return pull_segment(state)[3]
-        return self._while(lambda state: state[0] > 0, pull_segment, state)[3]
+        return lax.while_loop(lambda state: state[0] > 0, pull_segment, state)[3]
 
 
 def _hop(distance: Any, slots: Any, most_slots: int) -> Any:

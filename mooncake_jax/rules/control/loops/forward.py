@@ -3,29 +3,27 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ....ad.cotangents import is_differentiable, zero_tangent
+from ....ad.cotangents import zero_tangent
 from ....ad.site import Site
 from ....ir.loops import Loop
-from .body import Body
+from ....ir.types import is_differentiable
+from .activity import loop_activity
 
 
 class PushedLoop:
-    """``body`` takes and gives a list of ``(value, tangent or None)`` wherever the loop has a list of values."""
+    """``step`` takes and gives a list of ``(value, tangent or None)`` wherever the loop has a list of values."""
 
     def __init__(self, site: Site, loop: Loop) -> None:
         self._loop, self._avals = loop, loop.body.in_avals
-        self._active = [flag and is_differentiable(aval) for flag, aval in zip(loop.activity(site), self._avals)]
+        self._active = [flag and is_differentiable(aval) for flag, aval in zip(loop_activity(loop, site), self._avals)]
         wanted = [*loop.split(self._active)[1], *loop.split_outputs(site.wanted)[1]]
-        pushforward = site.pushforward(loop.body, self._active, wanted)
+        self._pushforward = site.pushforward(loop.body, self._active, wanted)
 
-        def step(consts: Any, carry: Any, xs: Any) -> Any:
-            inputs = [*consts, *carry, *xs]
-            results = pushforward.run([x for x, _ in inputs], [tangent for _, tangent in inputs])
-            carry, ys = loop.split_outputs(list(zip(*results)))
-            return [(x, self._filled(index, tangent)) for index, (x, tangent) in zip(loop.carried, carry)], ys
-
-        pairs = [(aval, aval.to_tangent_aval() if flag else None) for aval, flag in zip(self._avals, self._active)]
-        self.body = Body(site, step, *loop.split(pairs), loop.may_be_empty)
+    def step(self, consts: Any, carry: Any, xs: Any = ()) -> Any:
+        inputs = [*consts, *carry, *xs]
+        results = self._pushforward.run([x for x, _ in inputs], [tangent for _, tangent in inputs])
+        carry, ys = self._loop.split_outputs(list(zip(*results)))
+        return [(x, self._filled(index, tangent)) for index, (x, tangent) in zip(self._loop.carried, carry)], ys
 
     def _filled(self, index: int, tangent: Any) -> Any:
         if not self._active[index]:

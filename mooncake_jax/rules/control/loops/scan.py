@@ -1,5 +1,7 @@
 """``scan``: the tape is stacked beside the results, or, if that would pass ``loop_memory``, made a block at a time."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,18 +10,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from .... import _compat
 from ....ad.cotangents import Cotangent, Masked
 from ....ad.registry import built_in
 from ....ad.site import Site
 from ....config import DefaultLoopMemory
 from ....ir.effects import NotRepeatableError
-from ....ir.loops import PASSES, Loop, loop_dependencies
-from ....passes.joint.small_loops import in_cpu_form
-from ....passes.loops.restating import as_while, differentiate_instead
-from .body import Body
-from .checkpoints import budget_for, describe_bytes, out_of_memory
+from ....ir.loops import PASSES, RESERVED, Loop, as_while, step_number
+from ....ir.program import Atom, Program, free_variables
+from ....ir.scans import scan
+from ....ir.stage import stage
+from ....ir.types import describe_bytes
+from ....passes.loops.passing import passing
+from .activity import loop_dependencies
+from .checkpoints import budget_for, out_of_memory
 from .forward import PushedLoop
-from .step import Step, step_number
+from .step import StepAdjoint
 
 
 @built_in("forward", "scan", dependencies=loop_dependencies)
@@ -27,15 +33,18 @@ def scan_forward(site: Site) -> Callable[..., Any]:
     pushed = PushedLoop(site, Loop.of(site.op))
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        return pushed.results(*_scan(site, pushed.body, site.params["length"], *pushed.arguments(primals, tangents)))
+        return pushed.results(*_scan(site, pushed.step, site.params["length"], *pushed.arguments(primals, tangents)))
 
     return rule
 
 
 @built_in("reverse", "scan", masks=True, dependencies=loop_dependencies)
 def scan_reverse(site: Site) -> Callable[..., Any]:
-    loop = Loop.of(site.op)
-    step, length = Step(site, loop), loop.length
+    loop, limit = Loop.of(site.op), site.config.loop_memory
+    if reserved := site.params.get(RESERVED):
+        config = dataclasses.replace(site.config, loop_memory=type(limit)(limit - reserved))
+        site.context = site.context.replace(config=config)
+    step, length = StepAdjoint(site, loop), loop.length
     if _tapes_every_step(site, step):
         deferred = f"; {len(step.deferred)} weight gradient(s) after the loop" if step.deferred else ""
         site.note(f"tapes all {length} steps, {describe_bytes(step.taped_bytes)} each{deferred}")
@@ -44,7 +53,8 @@ def scan_reverse(site: Site) -> Callable[..., Any]:
     if block is None:
         site.inner.clear()
         site.note("too long for one level of checkpoints, so it runs as a while loop, which has as many as it needs")
-        return differentiate_instead(site, as_while(site.op, loop))
+        program = passing(as_while(site.op, loop), site.params.get(PASSES, ()))
+        return site.adjoint(program, site.active, site.cotangents or ()).as_rule()
     site.note(
         f"checkpoints {length} steps in blocks of {block}: {describe_bytes(step.snapshot_bytes)} for each block, "
         f"{describe_bytes(step.taped_bytes)} for each step of one"
@@ -52,13 +62,13 @@ def scan_reverse(site: Site) -> Callable[..., Any]:
     return _Sweeps(site, step, block).rule
 
 
-def _tapes_every_step(site: Site, step: Step) -> bool:
+def _tapes_every_step(site: Site, step: StepAdjoint) -> bool:
     """JAX always does. So unless the user has set a budget, only a CPU recomputes, and no scan is refused."""
     length, limit = step.loop.length, site.config.loop_memory
     if not isinstance(length, int) or length <= 1 or length * step.taped_bytes <= limit:
         return True
     is_default = isinstance(limit, DefaultLoopMemory)
-    if is_default and site.platform != "cpu":
+    if is_default and not site.target.is_cpu:
         return True
     try:
         return length * step.taped_bytes <= budget_for(site, step.snapshot_bytes)
@@ -68,10 +78,29 @@ def _tapes_every_step(site: Site, step: Step) -> bool:
         raise out_of_memory(site, length * step.taped_bytes, f"as {effect} in it cannot be run again") from None
 
 
-def _scan(site: Site, body: Body, length: Any, *args: Any, backwards: bool = False) -> Any:
-    """``body.scan(*args)``, in the order of the op's own steps or the opposite one."""
-    reverse, unroll = site.params["reverse"] != backwards, site.params["unroll"]
-    return in_cpu_form(site, body.scan, *args, length=length, reverse=reverse, unroll=unroll)
+def _scan(site: Site, step: Any, length: Any, invariants: Any, carry: Any, xs: Any, backwards: bool = False) -> Any:
+    """A scan of ``step(invariants, carry, xs)``, in the order of the op's own steps or the opposite one.
+
+    It takes only the ``xs`` that are read and stacks nothing twice, or an outer loop would tape the rest too.
+    """
+    types = jax.tree.map(jax.typeof, (carry, xs))
+    types = types[0], jax.tree.map(_compat.layer_aval, types[1])
+    program, tree = stage(functools.partial(step, invariants), *types, inline=False)
+    count = len(jax.tree.leaves(carry))
+    stacks: dict[Atom, Any] = dict(zip(program.inputs[count:], jax.tree.leaves(xs), strict=True))
+    new = [atom for atom in dict.fromkeys(program.outputs[count:]) if atom not in stacks]
+    outputs = [*program.outputs[:count], *new]
+    read = [var for var in free_variables(program.ops, outputs) if var in stacks]
+    lean = Program([*program.inputs[:count], *read], program.ops, outputs)
+
+    def body(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = lean.run(*carry, *xs)
+        return results[:count], results[count:]
+
+    options = {"length": length, "reverse": site.params["reverse"] != backwards, "unroll": site.params["unroll"]}
+    carry, ys = scan(body, jax.tree.leaves(carry), [stacks[var] for var in read], **options)
+    stacks.update(zip(new, ys))
+    return tree.unflatten([*carry, *(stacks[atom] for atom in program.outputs[count:])])
 
 
 def _block_length(length: int, snapshot: int, taped: int, budget: int) -> int | None:
@@ -93,12 +122,11 @@ class _Sweeps:
     With a ``block`` of 0 all are taped.
     """
 
-    def __init__(self, site: Site, step: Step, block: int) -> None:
+    def __init__(self, site: Site, step: StepAdjoint, block: int) -> None:
         self.site, self.step, self.block = site, step, block
         self.length = step.loop.length
         self.early = block and self.length // block * block
         self.has_late = not block or self.early < self.length
-        self.backward = step.reverse()
 
     def rule(self, *operands: Any) -> Any:
         consts, carry, xs = self.step.loop.split(operands)
@@ -107,9 +135,8 @@ class _Sweeps:
         if self.early:
             carry, (early_ys, snapshots) = self._run_blocks(consts, carry, early_xs)
         if self.has_late:
-            body = self.step.forward(taping=True)
-            spare = self.step.unread(late_xs)
-            carry, (late_ys, tape) = _scan(self.site, body, self.length - self.early, consts, carry, late_xs, spare)
+            body = functools.partial(self.step.forward, True)
+            carry, (late_ys, tape) = _scan(self.site, body, self.length - self.early, consts, carry, late_xs)
 
         def pullback(given: Sequence[Cotangent]) -> list[Cotangent]:
             invariants, totals = self.step.invariants(operands), self.step.first_totals(given)
@@ -128,12 +155,11 @@ class _Sweeps:
         return [*carry, *self._join(early_ys, late_ys), *passed], pullback
 
     def _pull(self, invariants: Any, state: Any, given: Any, length: Any) -> Any:
-        spare = given[1]
-        state, (dxs, factors) = _scan(self.site, self.backward, length, invariants, state, given, spare, backwards=True)
+        state, (dxs, factors) = _scan(self.site, self.step.reverse, length, invariants, state, given, backwards=True)
         return (state[0], self.step.with_deferred(state[1], factors)), dxs
 
     def _run_blocks(self, consts: Any, carry: Any, xs: Any) -> Any:
-        body = self.step.forward(taping=False)
+        body = functools.partial(self.step.forward, False)
 
         def run(carry: Any, xs: Any) -> Any:
             after, (ys, _) = _scan(self.site, body, self.block, consts, carry, xs)
@@ -142,7 +168,7 @@ class _Sweeps:
         return lax.scan(run, carry, xs, self.early // self.block, self.site.params["reverse"])
 
     def _pull_blocks(self, invariants: Any, state: Any, given: Any) -> Any:
-        replay = self.step.replay(taping=True)
+        replay = functools.partial(self.step.replay, True)
 
         def pull(state: Any, given: Any) -> Any:
             xs, snapshot, dys = given

@@ -1,4 +1,4 @@
-"""The derivative of one step of a loop, as bodies for the loops that run it forwards, again, and backwards.
+"""The derivative of one step of a loop, as steps for the loops that run it forwards, again, and backwards.
 
 The reverse loop carries *totals*: by input position, the cotangent of each carried value, and for each constant the
 sum so far. Each has one form throughout. Steps are numbered from 0 in the order in which they first ran.
@@ -11,35 +11,35 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from .... import _compat
 from ...._compat import Aval
 from ....ad import cotangents
-from ....ad.cotangents import Cotangent, Masked, common_form, dense_form, is_differentiable, to_form
+from ....ad.cotangents import Cotangent, Masked, common_form, dense_form, to_form
 from ....ad.derivatives import Adjoint
+from ....ad.recompute import recompute
 from ....ad.site import Site
 from ....ir.effects import without_effects
-from ....ir.loops import PASSES, Loop, is_nested, strides
-from ....ir.program import Atom, Op, Program, Var, device_bytes, free_variables, nbytes
-from ....ir.traits import READS
+from ....ir.loops import PASSES, Loop, invariant_ops, strides
+from ....ir.program import Atom, Op, Program, Var, free_variables
+from ....ir.traits import CHECKPOINTS, READS
+from ....ir.types import device_bytes, is_differentiable, nbytes
 from ....passes.loops.passing import passing, read_by_loops
-from ....passes.loops.weights import defer_gradients, product_gradients, with_unmasked_products
+from ....passes.loops.weight_gradients import defer_gradients, product_gradients
+from ....passes.loops.weights import with_unmasked_products
 from ....passes.remat.min_cut import save_little
-from .body import Body, invariant_ops
+from .activity import is_nested, loop_activity
 
 
-def step_number(value: Any = 0) -> Any:
-    return jnp.asarray(value, jnp.result_type(int))
-
-
-class Step:
+class StepAdjoint:
     """A loop's body, differentiated once. ``taped`` is what a step saves, and ``forms`` are those of the totals."""
 
     def __init__(self, site: Site, loop: Loop) -> None:
         self.site, self.loop, self.avals = site, loop, loop.body.in_avals
-        self.active = loop.activity(site)
-        self._passed = [index for index in read_by_loops(loop.body) if index < loop.const_count and self.active[index]]
+        self.active = loop_activity(loop, site)
+        self._is_tuned = site.config.fast_rules
+        read = read_by_loops(loop.body) if self._is_tuned else ()
+        self._passed = [index for index in read if index < loop.const_count and self.active[index]]
         self._y_forms = [_layer_form(form) for form in loop.split_outputs(site.cotangents or ())[1]]
         self.forms: dict[int, Cotangent] = {}
         adjoint = self._settled_adjoint()
@@ -65,7 +65,7 @@ class Step:
     def _settled_adjoint(self) -> Adjoint:
         """Differentiate the body until the forms that come out of it are those that went in."""
         site, loop, given = self.site, self.loop, self._given(self.site.cotangents or ())
-        body = passing(loop.body, self._passed)
+        body = passing(loop.body, self._passed) if self._is_tuned else loop.body
         if site.context.fast:
             body = with_unmasked_products(body, set(body.inputs[: loop.const_count]))
         for index in (*loop.carried, *self._passed):
@@ -101,6 +101,8 @@ class Step:
         consts, _, xs = loop.split(forward.inputs)
         fixed = [*consts, *(forward.inputs[index] for index, stride in self.strides.items() if not stride)]
         always = set(invariant_ops(forward, fixed))
+        if not self._is_tuned:
+            return recompute(adjoint, always.__contains__, barrier=False)
         at_hand = {*consts, *xs, *(forward.inputs[index] for index in self.strides)}
         at_hand.update(loop.split_outputs(adjoint.outputs)[1])  # type: ignore[arg-type]
 
@@ -118,7 +120,7 @@ class Step:
 
     def _may_wait(self) -> list[int]:
         """The constants whose gradients may wait. Not under ``jax.checkpoint``, which asks for a short tape."""
-        is_checkpointed = any(op.name in ("checkpoint", "remat2") for op in self.loop.body.ops)
+        is_checkpointed = any(op.name in CHECKPOINTS for op in self.loop.body.ops)
         if self.loop.test is not None or is_checkpointed:
             return []
         return [index for index in range(self.loop.const_count) if index not in self._passed]
@@ -139,18 +141,13 @@ class Step:
 
     # ---- forwards
 
-    def forward(self, taping: bool) -> Body:
-        """``(consts, carry, xs) -> carry, (ys, taped)``: the step with its effects."""
-        program = self._adjoint.forward
-        count = len(self.loop.body.outputs)
-        program = Program(program.inputs, program.ops, [*program.outputs[:count], *(self.taped if taping else ())])
-
-        def step(consts: Any, carry: Any, xs: Any) -> Any:
-            results = program.run(*consts, *carry, *xs)
-            carry, ys = self.loop.split_outputs(results)
-            return carry, (ys, results[count:])
-
-        return Body(self.site, step, *self.loop.split(self.avals), self.loop.may_be_empty)
+    def forward(self, taping: bool, consts: Any, carry: Any, xs: Any = ()) -> Any:
+        """``carry, (ys, taped)``: the step with its effects."""
+        program, count = self._adjoint.forward, len(self.loop.body.outputs)
+        outputs = [*program.outputs[:count], *(self.taped if taping else ())]
+        results = Program(program.inputs, program.ops, outputs).pruned().run(*consts, *carry, *xs)
+        carry, ys = self.loop.split_outputs(results)
+        return carry, (ys, results[count:])
 
     @functools.cached_property
     def _replay(self) -> tuple[list[int], Program]:
@@ -174,21 +171,13 @@ class Step:
     def snapshot(self, carry: Sequence[Any]) -> list[Any]:
         return [carry[index - self.loop.const_count] for index in self.replayed]
 
-    def replay(self, taping: bool) -> Body:
-        """``(invariants, (number, snapshot), xs) -> (number + 1, snapshot), taped``: the step without its effects."""
-        needed, program = self._replay
+    def replay(self, taping: bool, invariants: Any, state: Any, xs: Any = ()) -> Any:
+        """From ``(number, snapshot)``, ``(number + 1, snapshot), taped``: the step without its effects."""
+        (needed, program), (number, snapshot) = self._replay, state
         outputs = program.outputs if taping else program.outputs[: len(needed)]
-        read = free_variables(program.ops, program.outputs)
-        positions = {var: index for index, var in enumerate(program.inputs)}
-
-        def step(invariants: Any, carry: Any, xs: Any) -> Any:
-            number, snapshot = carry
-            inputs = self._inputs(invariants, number, dict(zip(needed, snapshot)), xs)
-            results = Program(read, program.ops, outputs).run(*(inputs[positions[var]] for var in read))
-            return (number + 1, results[: len(needed)]), results[len(needed) :]
-
-        snapshot = [self.avals[index] for index in needed]
-        return self._body(step, snapshot, self.loop.split(self.avals)[2])
+        inputs = self._inputs(invariants, number, dict(zip(needed, snapshot)), xs)
+        results = Program([program.inputs[i] for i in inputs], program.ops, outputs).pruned().run(*inputs.values())
+        return (number + 1, results[: len(needed)]), results[len(needed) :]
 
     def invariants(self, operands: Sequence[Any]) -> Any:
         """What all the steps share: the constants, and where the counters start."""
@@ -205,37 +194,21 @@ class Step:
                 )
         return inputs
 
-    def _body(self, function: Any, carry: Any, xs: Any) -> Body:
-        number = jax.typeof(step_number())
-        return Body(self.site, function, self.invariants(self.avals), (number, carry), xs, self.loop.may_be_empty)
-
     # ---- backwards
 
-    def unread(self, xs: Sequence[Any]) -> list[Any]:
-        """Those of the ``xs`` that the reverse pass does not read."""
-        return [x for index, x in enumerate(xs, self.loop.carried.stop) if index not in self._adjoint.kept]
-
-    def reverse(self) -> Body:
-        """``(invariants, (number + 1, totals), (xs, taped, cotangents of ys)) -> (number, totals), (dxs, factors)``."""
+    def reverse(self, invariants: Any, state: Any, given: Any) -> Any:
+        """From ``(number + 1, totals)`` and ``(xs, taped, cotangents of ys)``, ``(number, totals), (dxs, factors)``."""
         adjoint, loop, count = self._adjoint, self.loop, len(self._kept_carry)
-
-        def step(invariants: Any, carry: Any, given: Any) -> Any:
-            (number, totals), (xs, taped, dys) = carry, given
-            number = number - 1
-            inputs = self._inputs(invariants, number, dict(zip(self._kept_carry, taped)), xs)
-            residuals = [*(inputs[index] for index in adjoint.kept), *taped[count:]]
-            *found, factors = adjoint.run_reverse(residuals, self._seeds(totals, dys))
-            for index in totals:
-                if index < loop.const_count and index not in self._passed:
-                    found[index] = cotangents.add(totals[index], found[index])
-            dxs = [
-                None if dx is None else cotangents.settle(dx, aval)
-                for dx, aval in zip(loop.split(found)[2], loop.split(self.avals)[2])
-            ]
-            return (number, self._conformed(found)), (dxs, factors)
-
-        given = loop.split(self.avals)[2], [var.aval for var in self.taped], self._y_forms
-        return self._body(step, self.forms, given)
+        (number, totals), (xs, taped, dys) = state, given
+        number = number - 1
+        inputs = self._inputs(invariants, number, dict(zip(self._kept_carry, taped)), xs)
+        residuals = [*(inputs[index] for index in adjoint.kept), *taped[count:]]
+        *found, factors = adjoint.run_reverse(residuals, self._seeds(totals, dys))
+        for index in totals:
+            if index < loop.const_count and index not in self._passed:
+                found[index] = cotangents.add(totals[index], found[index])
+        each = zip(loop.split(found)[2], loop.split(self.avals)[2])
+        return (number, self._conformed(found)), ([cotangents.settle(dx, aval) for dx, aval in each], factors)
 
     def _conformed(self, found: Any) -> dict[int, Cotangent]:
         return {index: to_form(found[index], form, self.avals[index]) for index, form in self.forms.items()}

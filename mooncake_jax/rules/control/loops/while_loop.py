@@ -1,5 +1,6 @@
 """``while``: the first pass counts the steps, and the reverse pass tapes them a block at a time."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,12 +14,13 @@ from ....ad.registry import built_in
 from ....ad.site import Site
 from ....errors import LoopMemoryError
 from ....ir.effects import NotRepeatableError
-from ....ir.loops import PASSES, Loop, is_nested, loop_dependencies
-from ....passes.joint.small_loops import in_cpu_form
+from ....ir.loops import PASSES, Loop, allocate, step_number, store
+from ....ir.types import describe_bytes
 from ..divergence import divergent_axes, require_no_shared_cotangent
-from .checkpoints import Plan, Reversal, allocate, describe_bytes, out_of_memory, run_with_ring, store
+from .activity import is_nested, loop_dependencies, tests_tangent
+from .checkpoints import Plan, Reversal, out_of_memory, run_with_ring
 from .forward import PushedLoop
-from .step import Step, step_number
+from .step import StepAdjoint
 
 
 @built_in("forward", "while", dependencies=loop_dependencies)
@@ -28,12 +30,11 @@ def while_forward(site: Site) -> Callable[..., Any]:
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         consts, carry, _ = pushed.arguments(primals, tangents)
-        body = pushed.body.given(consts)
 
         def test(carry: Any) -> Any:
             return loop.goes_on(primals[: loop.const_count], [x for x, _ in carry])
 
-        return pushed.results(in_cpu_form(site, lax.while_loop, test, lambda carry: body(carry)[0], carry))
+        return pushed.results(lax.while_loop(test, lambda carry: pushed.step(consts, carry)[0], carry))
 
     return rule
 
@@ -41,9 +42,9 @@ def while_forward(site: Site) -> Callable[..., Any]:
 @built_in("reverse", "while", masks=True, dependencies=loop_dependencies)
 def while_reverse(site: Site) -> Callable[..., Any]:
     loop = Loop.of(site.op)
-    if loop.tests_tangent(site):
+    if tests_tangent(loop, site):
         raise contract.not_linear(site)
-    step = Step(site, loop)
+    step = StepAdjoint(site, loop)
     require_no_shared_cotangent(site, [*map(step.forms.get, range(len(site.avals)))])
     try:
         strategy = _checkpointed(site, step) if step.taped else _counted(site, step)
@@ -65,10 +66,10 @@ def while_reverse(site: Site) -> Callable[..., Any]:
 Strategy = Callable[[Sequence[Any]], tuple[Sequence[Any], Callable[[Any], Any]]]
 
 
-def _first_pass(step: Step, operands: Sequence[Any]) -> tuple[Callable[..., Any], Any]:
+def _first_pass(step: StepAdjoint, operands: Sequence[Any]) -> tuple[Callable[..., Any], Any]:
     """``run_until(count or None, state)``, and the first state. The test is carried, as it may have effects."""
     consts, carry, _ = step.loop.split(operands)
-    body = step.forward(taping=False).given(consts)
+    body = functools.partial(step.forward, False, consts)
 
     def run_one(state: Any) -> Any:
         carry, _ = body(state[2])
@@ -76,7 +77,7 @@ def _first_pass(step: Step, operands: Sequence[Any]) -> tuple[Callable[..., Any]
 
     def run_until(stop: Any, state: Any) -> Any:
         goes_on = lambda state: state[1] if stop is None else state[1] & (state[0] < stop)
-        return in_cpu_form(step.site, lax.while_loop, goes_on, run_one, state)
+        return lax.while_loop(goes_on, run_one, state)
 
     return run_until, (step_number(), step.loop.goes_on(consts, carry), carry)
 
@@ -93,7 +94,7 @@ def _saved_count(site: Site, count: Any) -> Callable[[], Any]:
     return lambda: lax.while_loop(lambda number: number < own, lambda number: number + 1, step_number())
 
 
-def _counted(site: Site, step: Step) -> Strategy:
+def _counted(site: Site, step: StepAdjoint) -> Strategy:
     site.note("keeps only the number of steps")
 
     def strategy(operands: Sequence[Any]) -> Any:
@@ -105,12 +106,12 @@ def _counted(site: Site, step: Step) -> Strategy:
     return strategy
 
 
-def _pull_from_tape(step: Step, operands: Sequence[Any], count: Any, tape: Sequence[Any], totals: Any) -> Any:
+def _pull_from_tape(step: StepAdjoint, operands: Sequence[Any], count: Any, tape: Sequence[Any], totals: Any) -> Any:
     reversal = Reversal(step, step.invariants(operands), count)
     return reversal.pull(0, reversal.steps, tape, totals)
 
 
-def _checkpointed(site: Site, step: Step) -> Strategy:
+def _checkpointed(site: Site, step: StepAdjoint) -> Strategy:
     # Each device would fill a ring in its own way, whatever the types of the snapshots say.
     plan = Plan.choose(site, step.snapshot_bytes, step.taped_bytes, is_nested(site) or bool(divergent_axes(site.op)))
     site.note(
@@ -134,7 +135,7 @@ def _checkpointed(site: Site, step: Step) -> Strategy:
     return strategy
 
 
-def _taped(site: Site, step: Step, effect: str) -> Strategy:
+def _taped(site: Site, step: StepAdjoint, effect: str) -> Strategy:
     """A step that needs the result of an effect cannot run again, so all of them must fit on the tape."""
     budget, each = site.config.loop_memory, max(step.taped_bytes, 1)
     # The whole tape is filled with zeros at every call, so very short entries do not get all of a large budget.
@@ -155,7 +156,7 @@ def _taped(site: Site, step: Step, effect: str) -> Strategy:
 
     def strategy(operands: Sequence[Any]) -> Any:
         consts, carry, _ = step.loop.split(operands)
-        body = step.forward(taping=True).given(consts)
+        body = functools.partial(step.forward, True, consts)
 
         def run_one(state: Any) -> Any:
             count, carry, tape = state

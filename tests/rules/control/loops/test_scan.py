@@ -6,7 +6,7 @@ from jax import lax
 from jax.experimental import io_callback
 
 import mooncake_jax as mj
-from mooncake_jax.api.traced import for_platform
+from mooncake_jax.target import Target, compiling_for
 from tests.helpers import assert_same, equations
 from tests.records import normal
 
@@ -22,7 +22,7 @@ def stacked_shapes(f, *args, **options):
 
 
 def products_in_loops(f, *args):
-    with for_platform("cpu"):
+    with compiling_for(Target("cpu")):
         jaxpr = jax.make_jaxpr(mj.grad(f, tuple(range(len(args)))))(*args)
     bodies = [eqn.params["jaxpr"] for eqn in equations(jaxpr) if eqn.primitive.name == "scan"]
     return [sum(eqn.primitive.name == "dot_general" for eqn in equations(body)) for body in bodies]

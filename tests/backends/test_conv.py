@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from mooncake_jax.backends.xla_cpu.conv import library_call as taps
-from mooncake_jax.backends.xla_cpu.conv.chunks import CHUNK_BYTES, Chunks
+from mooncake_jax import tuning
+from mooncake_jax.backends.xla_cpu.conv.chunks import Chunks
 from mooncake_jax.backends.xla_cpu.conv.direct import Direct
 from mooncake_jax.backends.xla_cpu.conv.im2col import Im2col
 from mooncake_jax.backends.xla_cpu.conv.library_call import LibraryCall
@@ -15,7 +15,7 @@ from mooncake_jax.backends.xla_cpu.conv.plan import Options, candidates, plan
 from mooncake_jax.backends.xla_cpu.conv.winograd import MOST_POINTS, Winograd, transforms
 from mooncake_jax.numerics.geometry import Axis, Geometry
 from mooncake_jax.ops.convolution import Contraction
-from tests.kernels.convolutions import assert_close, random_arrays, random_geometry, textbook
+from tests.backends.convolutions import assert_close, random_arrays, random_geometry, textbook
 
 PULLBACK = ("input", "filter")
 RESULTS = [("output",), ("input",), ("filter",), PULLBACK]
@@ -51,10 +51,9 @@ def draw(rng, formulation, rank):
 
 
 @pytest.fixture
-def short_loops(monkeypatch):
+def short_loops(tuned):
     """Has small filters take the paths of large ones, and compiles faster."""
-    monkeypatch.setattr(taps, "MOST_TERMS", 5)
-    monkeypatch.setattr(taps, "MOST_POSITIONS", 4)
+    tuned(DIRECT_MOST_TERMS=5, DIRECT_MOST_POSITIONS=4)
 
 
 @pytest.mark.parametrize("formulation", [LibraryCall(), Im2col(), Direct(), Winograd()], ids=lambda f: type(f).__name__)
@@ -151,6 +150,6 @@ def test_large_images_are_cut_into_chunks(batch):
     geometry = square(batch, 513, 64, 64, 3)
     for formulation in (Im2col(), Winograd()):
         (step,) = (s for s in candidates(geometry, ("output",), FLOAT32) if s.formulation == formulation)
-        assert formulation.scratch(step.chunks.piece(geometry), True, False) * 4 <= 2 * CHUNK_BYTES
+        assert formulation.scratch(step.chunks.piece(geometry), True, False) * 4 <= 2 * tuning.CONV_CHUNK_BYTES
     partitioned = dataclasses.replace(FLOAT32, partitioned=True)
     assert {step.chunks for step in candidates(geometry, PULLBACK, partitioned)} == {Chunks()}

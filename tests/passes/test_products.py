@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 
 import mooncake_jax as mj
-from tests.rules.fast.test_lookups import assert_close, normal
+from tests.passes.test_lookups import assert_close, normal
 
 
 @pytest.mark.parametrize("shape", [(600, 8), (8, 600)])

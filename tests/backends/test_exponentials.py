@@ -7,7 +7,7 @@ import pytest
 from scipy import special
 
 import mooncake_jax as mj
-from mooncake_jax.backends.xla_cpu import exponentials
+from mooncake_jax.ops import elementary as exponentials
 
 EPS, TINY = np.finfo(np.float32).eps, np.finfo(np.float32).tiny
 SIZES = np.concatenate([np.linspace(0, 12, 20_000), np.linspace(12, 100, 20_000), np.logspace(-37, 38, 2000)])

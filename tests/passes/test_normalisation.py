@@ -5,9 +5,8 @@ import pytest
 from jax import lax
 
 import mooncake_jax as mj
-from mooncake_jax.backends.xla_cpu import sums
 from tests.helpers import assert_same
-from tests.rules.fast.layers import (
+from tests.passes.layers import (
     PLAIN,
     assert_no_more_collectives,
     choices,
@@ -22,8 +21,8 @@ FUSED = {"normalisation", "centred_sum_of_squares"}
 
 
 @pytest.fixture(autouse=True)
-def at_any_size(monkeypatch):
-    monkeypatch.setattr(sums, "LEAST_SIZE", 2)
+def at_any_size(tuned):
+    tuned(SUM_LEAST_SIZE=2)
 
 
 def moments(x, axes):

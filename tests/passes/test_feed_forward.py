@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 
 import mooncake_jax as mj
-from mooncake_jax.api.traced import for_platform
-from mooncake_jax.passes.fuse import feed_forward
-from mooncake_jax.passes.remat import activations as saving
+from mooncake_jax.target import Target, compiling_for
 from tests.helpers import assert_same, equations
 from tests.records import normal
 
@@ -14,9 +12,8 @@ PLAIN = mj.Config(fast_rules=False)
 
 
 @pytest.fixture(autouse=True)
-def small_arrays_count_as_large(monkeypatch, x64):
-    monkeypatch.setattr(feed_forward, "_LEAST_BYTES", 2000)
-    monkeypatch.setattr(feed_forward, "_CHUNK_BYTES", 1000)
+def small_arrays_count_as_large(tuned, x64):
+    tuned(FEED_FORWARD_LEAST_BYTES=2000, FEED_FORWARD_CHUNK_BYTES=1000)
 
 
 def arguments(*leading):
@@ -85,10 +82,8 @@ def test_discarded_rows_may_hold_nan():
     assert_same(jax.jit(mj.grad(loss))(weights, np.where(keep[:, None], x, np.nan)), jax.grad(loss)(weights, x))
 
 
-def test_activations_are_computed_again_rather_than_saved(monkeypatch):
-    monkeypatch.setattr(feed_forward, "_LEAST_BYTES", 2**40)
-    monkeypatch.setattr(saving, "_LARGE", 256)
-    monkeypatch.setattr(saving, "_WORTHWHILE", 0)
+def test_activations_are_computed_again_rather_than_saved(tuned):
+    tuned(FEED_FORWARD_LEAST_BYTES=2**40, REMAT_LEAST_BYTES=256, REMAT_LEAST_TOTAL=0)
 
     def residual_network(w, x):
         for block in ("gelu", "relu", "mish"):
@@ -120,13 +115,11 @@ def top_two(h):
         (lambda h: jnp.maximum(h, 0), "erf", 2),
     ],
 )
-def test_what_is_compared_with_its_own_maximum_is_not_computed_again(select, primitive, times, monkeypatch):
+def test_what_is_compared_with_its_own_maximum_is_not_computed_again(select, primitive, times, tuned):
     """Whether the second computation does round differently depends on how XLA fuses the two."""
-    monkeypatch.setattr(feed_forward, "_LEAST_BYTES", 2**40)
-    monkeypatch.setattr(saving, "_LARGE", 256)
-    monkeypatch.setattr(saving, "_WORTHWHILE", 0)
+    tuned(FEED_FORWARD_LEAST_BYTES=2**40, REMAT_LEAST_BYTES=256, REMAT_LEAST_TOTAL=0)
     block = lambda w, x: select(jax.lax.erf(x @ w["up"]) + w["bias"]) @ w["down"]
     args = arguments(36)
     assert_same(jax.jit(gradient(block))(*args), jax.jit(gradient(block, PLAIN))(*args), 1e-10, 1e-12)
-    with for_platform("cpu"):
+    with compiling_for(Target("cpu")):
         assert count(primitive, gradient(block), *args) == times

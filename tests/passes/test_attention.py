@@ -5,10 +5,8 @@ import pytest
 from jax import lax
 
 import mooncake_jax as mj
-from mooncake_jax.backends.xla_cpu import tiles
-from mooncake_jax.ops import attention as kernels
 from tests.helpers import assert_same
-from tests.rules.fast.layers import assert_no_more_collectives, choices, cuda_module, fast_and_plain, gradient, weighted
+from tests.passes.layers import assert_no_more_collectives, choices, cuda_module, fast_and_plain, gradient, weighted
 
 B, H, T, D = 2, 4, 10, 3
 CAUSAL, EVERY, LOOK = "causal", "every tile", "causal if the mask is, at run time"
@@ -17,12 +15,10 @@ LOWER = np.tril(np.ones((T, T), bool))
 
 
 @pytest.fixture(autouse=True)
-def tiny_tiles(monkeypatch):
+def tiny_tiles(tuned):
     """Then 10 queries make a staircase of two steps. With 23, each step is a loop and a shorter run is left over."""
-    for name, size in {"TILE_QUERIES": 5, "TILE_SCORES": 2 * B * 5 * T, "MOST_STEPS": 2}.items():
-        monkeypatch.setattr(tiles, name, size)
-    for name in ("LEAST_SCORES", "LEAST_QUERIES", "LEAST_KEYS"):
-        monkeypatch.setattr(kernels, name, 1)
+    tuned(TILE_QUERIES=5, TILE_SCORES=2 * B * 5 * T, TILE_MOST_WIDTHS=2)
+    tuned(ATTENTION_LEAST_SCORES=1, ATTENTION_LEAST_QUERIES=1, ATTENTION_LEAST_KEYS=1)
 
 
 def normal(*shapes, dtype=np.float64):

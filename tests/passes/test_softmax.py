@@ -5,17 +5,16 @@ import pytest
 from jax import lax
 
 import mooncake_jax as mj
-from mooncake_jax.backends.xla_cpu import sums
 from tests.helpers import assert_same, equations
-from tests.rules.fast.layers import assert_no_more_collectives, fast_and_plain, rules
+from tests.passes.layers import assert_no_more_collectives, fast_and_plain, rules
 
 LOGITS = 3 * np.random.default_rng(0).standard_normal((4, 4, 4))
 LABELS = np.random.default_rng(1).integers(-4, 4, (4, 4, 1), np.int32)
 
 
 @pytest.fixture(autouse=True)
-def at_any_size(monkeypatch):
-    monkeypatch.setattr(sums, "LEAST_SIZE", 2)
+def at_any_size(tuned):
+    tuned(SUM_LEAST_SIZE=2)
 
 
 def cross_entropy(x, labels=LABELS):

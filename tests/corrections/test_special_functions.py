@@ -15,6 +15,8 @@ from jax.scipy import special, stats
 
 import mooncake_jax as mj
 
+pytestmark = pytest.mark.slow
+
 pytestmark = pytest.mark.usefixtures("x64")
 TINY, SMALL = 2.0**-66, 2.0**-12
 

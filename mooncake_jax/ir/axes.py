@@ -5,19 +5,14 @@ Each axis has a label, or ``None``. An axis of size 1 has none, nor has one that
 
 from collections.abc import Hashable, Sequence
 
-from ...ir.program import Atom, Op, Program
-from ...ir.read import CALLS, callee, program_of
-from ...ir.rewriter import jax_function
+from .program import Atom, Op, Program
+from .read import CALLS, callee, program_of
+from .structure import jax_function
+from .traits import ELEMENTWISE, VIEWS
 
 Labels = tuple[Hashable, ...]
 
-REARRANGING = frozenset({"transpose", "broadcast_in_dim", "squeeze", "reshape", "slice", "rev", "pad"})
-_ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj convert_element_type copy
-    cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow is_finite le lgamma log log1p
-    log2 logistic lt max min mul ne neg not or pow real round rsqrt select_n sign sin sinh sqrt square stop_gradient sub
-    tan tanh xor""".split()  # noqa: SIM905
-)
+REARRANGING = VIEWS | {"slice", "rev", "pad"}
 
 
 def labelled(atom: Atom, labels: Sequence[Hashable]) -> Labels:
@@ -34,7 +29,7 @@ def body_of(op: Op) -> Program | None:
 def is_elementwise(op: Op) -> bool:
     body = body_of(op)
     if body is None:
-        return op.name in _ELEMENTWISE
+        return op.name in ELEMENTWISE
     spreads_scalar = [inner.name == "broadcast_in_dim" and not inner.inputs[0].aval.shape for inner in body.ops]
     return len(op.outputs) == 1 and all(spreads or is_elementwise(o) for o, spreads in zip(body.ops, spreads_scalar))
 

@@ -8,7 +8,7 @@ import numpy as np
 
 import mooncake_jax as mj
 from mooncake_jax.ad import reverse
-from mooncake_jax.api.traced import for_platform
+from mooncake_jax.target import Target, compiling_for
 from tests.nn.oracle import saved_bytes
 
 PLAIN = mj.Config(fast_rules=False)
@@ -30,7 +30,7 @@ def gradient(loss, args, engine=mj, **options):
 
 def fast_and_plain(function, *args):
     loss = weighted(function)
-    with for_platform("cpu"):
+    with compiling_for(Target("cpu")):
         return jax.jit(lambda *args: (gradient(loss, args), gradient(loss, args, config=PLAIN)))(*args)
 
 
@@ -45,7 +45,7 @@ def choices(function, *args):
 
     reverse.build_adjoint = record
     try:
-        with for_platform("cpu"):
+        with compiling_for(Target("cpu")):
             jax.eval_shape(lambda *args: gradient(weighted(function), args), *args)
     finally:
         reverse.build_adjoint = build
@@ -78,5 +78,5 @@ def cuda_module(function, *args):
 
 def saved_on_cpu(function, *args):
     """The bytes that the pullback keeps. Under a trace it would also have room for another platform's."""
-    with for_platform("cpu"):
+    with compiling_for(Target("cpu")):
         return saved_bytes(function, *args)

@@ -1,0 +1,127 @@
+"""The sizes at which one formulation starts to beat another, under the benchmark that sets them.
+
+None changes a result by more than rounding. Read them as ``tuning.NAME``, at the time of use, so that ``overridden``
+can send a small test down the path of a large array.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+# ---- reading and replaying: `python -m benchmarks overheads`
+
+# A call is inlined, so that patterns see through it, if it has no more ops than this.
+INLINE_SHARED_OPS = 64
+# The same for a call that is made once, which cannot unfold exponentially.
+INLINE_SINGLE_OPS = 2000
+# The same outside `jit`, where an inlined call is replayed op by op: `jnp.where`, `jnp.var`.
+INLINE_EAGER_OPS = 24
+# Outside `jit`, the ops of one call are compiled together if there are this many.
+GROUP_LEAST_OPS = 4
+
+# ---- sums, softmax and normalisation: `python -m benchmarks.ops norm softmax`
+
+# XLA fuses a smaller sum like any other loop, and needs no help with it.
+SUM_LEAST_SIZE = 4096
+# A sum runs along the last axis, and is several times slower if that is shorter than this.
+SUM_LEAST_ROW = 16
+# Partial sums are worth keeping in memory when they are at least this many times smaller than the whole.
+SUM_LEAST_SHRINKAGE = 8
+# On fewer elements, a polynomial for `exp` or `tanh` saves less time than it takes to compile.
+POLYNOMIAL_LEAST_SIZE = 1024
+
+# ---- attention: `python -m benchmarks.ops attention`, `python -m benchmarks.models transformer`
+
+# Tiles pay once the scores outgrow the cache. With no mask or bias to pass over, that takes 8 times as many.
+ATTENTION_LEAST_SCORES = 2**18
+# Within these, computing a score again costs less than keeping it.
+ATTENTION_LEAST_QUERIES, ATTENTION_LEAST_KEYS, ATTENTION_MOST_DEPTH = 16, 64, 256
+TILE_SCORES = 2**18  # a megabyte in float32, the size of a core's second-level cache
+TILE_QUERIES = 128  # fewer make the matrix products slow; more skip less of a causal mask
+TILE_MOST_WIDTHS = 4  # each step of a causal staircase is compiled apart
+
+# ---- convolution, whose cost model is `backends/xla_cpu/conv/costs.py`: `python -m benchmarks conv_sweep`
+
+DIRECT_MOST_TERMS = 81  # in one loop of the output; compile time grows with it
+DIRECT_MOST_POSITIONS = 32  # the same for the filter gradient
+CONV_CHUNK_BYTES = 6 << 20  # a piece's temporary arrays: a share of the last-level cache
+CONV_LOOP_BYTES = 20 << 20  # below this the copies that a loop makes are not worth it
+CONV_LEAST_ROWS = 4  # in a band, as neighbouring bands overlap
+
+# ---- pooling and the rest of `mj.nn`: `python -m benchmarks ops`
+
+# A window with more taps than this is pooled one axis at a time: 5 + 5 slices in place of 25.
+POOL_MOST_TAPS = 9
+# Every tap is unrolled, so a longer side costs more to compile than it saves.
+POOL_LONGEST_SIDE = 32
+# A frame that spans more hops than this is read by index, as a slice for each would be slow to compile.
+FRAME_MOST_SLICES = 16
+# A window with more taps than this is folded one axis at a time.
+FOLD_MOST_TERMS = 27
+# Up to this many taps are written out one by one, which XLA fuses into a single loop.
+RESAMPLE_MOST_UNROLLED = 8
+# The pullback of a great enlargement of at most this many pixels is quickest as a dense matrix product.
+RESAMPLE_MOST_DENSE = 32
+
+# ---- products, and the passes over a whole gradient: `python -m benchmarks models`
+
+FEED_FORWARD_LEAST_BYTES = 6 * 2**20  # of one wide value
+FEED_FORWARD_CHUNK_BYTES = 2**21
+FEED_FORWARD_MOST_TERMS = 192  # multiplications spent again on each wide element
+LOOKUP_LEAST_PRODUCTS = 2**20
+# Looking up one number and adding its cotangent back take as long as the products with this many.
+LOOKUP_COST = 48
+SWAP_LEAST_GAIN = 2**18  # elements that need not be transposed
+# XLA fuses a smaller sum well by itself.
+BARRIER_LEAST_BYTES = 2**19
+REMAT_LEAST_BYTES = 2**17  # bytes; smaller values are saved without a thought
+REMAT_LEAST_TOTAL = 2**23  # bytes saved in all, below which the memory is not mapped afresh
+REMAT_MOST_OPS = 48
+REMAT_MOST_SOURCES = 2  # large arrays read by one recomputation, which keeps a residual stream from being replayed
+
+# ---- products in loops: `python -m benchmarks.models lstm`
+
+# Masking or transposing a matrix of this many bytes at every step would show.
+LOOP_LARGE_WEIGHTS = 4096
+# A product repacks its right operand, which takes a fifth of its time for weights of this many bytes. So those go on
+# the left, if the step has one of these numbers of rows, which fill the vectors just as well from the right.
+LOOP_SLOW_TO_PACK, LOOP_WHOLE_VECTORS = 2**19, (16, 32)
+# A fresh array of this many bytes shows in the time, through the page faults that it takes.
+LOOP_REUSE_BYTES = 2**17
+
+# ---- loops, indexing and linear algebra: `python -m benchmarks classic`
+
+# Copying an array smaller than this costs no more than avoiding it would.
+IN_PLACE_LEAST_BYTES = 512
+# Saving an array of this many bytes costs about as much as flattening adds to a few inner steps.
+FLATTEN_LEAST_BYTES = 4096
+# A call to a function such as `sin` on so few elements costs more than storing them.
+REMAT_FEW_ELEMENTS = 4
+# A loop that is one kernel is vectorised less well, and cannot hold the library calls made for large arrays.
+ONE_KERNEL_MOST_ELEMENTS = 128
+ONE_KERNEL_MOST_FILLED = 2**14
+# More static slices than this, none with more elements than that, are added by one scatter.
+SCATTER_LEAST_SLICES = 16
+SCATTER_MOST_SLICE_SIZE = 32
+# Up to this many windows, comparing every pair is quicker than sorting.
+SCATTER_MOST_PAIRWISE = 128
+# Smaller blocks save little arithmetic, and more of them than this take long to compile.
+CHOLESKY_LEAST_BLOCK = 32
+CHOLESKY_MOST_BLOCKS = 8
+
+overrides: tuple[tuple[str, Any], ...] = ()  # those in force, for the keys of caches
+
+
+@contextlib.contextmanager
+def overridden(**values: Any) -> Iterator[None]:
+    """Other values for some thresholds. What was built or compiled with the usual ones is not reused."""
+    usual = {name: globals()[name] for name in (*values, "overrides")}
+    globals().update(values, overrides=(*overrides, *values.items()))
+    jax.clear_caches()
+    try:
+        yield
+    finally:
+        globals().update(usual)
+        jax.clear_caches()
