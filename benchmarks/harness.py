@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import jax
+import numpy as np
 
 RESULTS = Path(__file__).parent / "results"
 
@@ -40,7 +41,16 @@ def race(calls, seconds=2.0, rounds=5):
     return best
 
 
-def hardware():
+def temporary_megabytes(compiled):
+    return compiled.memory_analysis().temp_size_in_bytes / 1e6
+
+
+def distance(got, want):
+    got, want = (np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)]) for tree in (got, want))
+    return float(np.linalg.norm(got - want) / np.linalg.norm(want))
+
+
+def device_name():
     device = jax.devices()[0]
     name = device.device_kind
     if device.platform == "cpu":
@@ -48,8 +58,12 @@ def hardware():
         lines = info.read_text().splitlines() if info.exists() else []
         models = (line.split(":")[1].strip() for line in lines if line.startswith("model name"))
         name = f"{next(models, platform.processor())}, {os.cpu_count()} cores"
+    return name
+
+
+def hardware():
     torch = import_torch()
-    return f"{name}; jax {jax.__version__}" + (f", PyTorch {torch.__version__}" if torch else "")
+    return f"{device_name()}; jax {jax.__version__}" + (f", PyTorch {torch.__version__}" if torch else "")
 
 
 def markdown(rows):

@@ -7,19 +7,23 @@ import os
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from .networks import Source
 
-KEY = jax.random.key(0)
+
+def key():
+    """Not a constant, or importing this module would claim a GPU's memory."""
+    return jax.random.key(0)
 
 
 def cross_entropy(logits, labels):
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+    """As optax spells it. Equinox, Haiku and Keras can be installed without optax."""
+    chosen = jnp.take_along_axis(logits, labels[..., None], -1).take(0, -1)
+    return (jax.nn.logsumexp(logits, -1) - chosen).mean()
 
 
 def from_linen(module, x, labels):
-    variables = jax.jit(module.init)(KEY, x)
+    variables = jax.jit(module.init)(key(), x)
     params = variables.pop("params")
 
     def loss(params, state, x, labels):
@@ -110,16 +114,16 @@ def equinox_separable():
     from equinox import nn
 
     def block(m, n, stride):
-        depthwise = nn.Conv2d(m, m, 5, stride, 2, groups=m, key=KEY)
-        return [depthwise, nn.GroupNorm(8, m), jax.nn.hard_swish, nn.Conv2d(m, n, 1, key=KEY), jax.nn.relu]
+        depthwise = nn.Conv2d(m, m, 5, stride, 2, groups=m, key=key())
+        return [depthwise, nn.GroupNorm(8, m), jax.nn.hard_swish, nn.Conv2d(m, n, 1, key=key()), jax.nn.relu]
 
     def forward(layers, x):
         for layer in layers:
             x = layer(x)
         return x
 
-    stem = [nn.Conv2d(3, 40, 3, padding=1, key=KEY), jax.nn.relu, nn.MaxPool2d(2, 2)]
-    head = [lambda x: x.mean((1, 2)), nn.Linear(160, 10, key=KEY)]
+    stem = [nn.Conv2d(3, 40, 3, padding=1, key=key()), jax.nn.relu, nn.MaxPool2d(2, 2)]
+    head = [lambda x: x.mean((1, 2)), nn.Linear(160, 10, key=key())]
     layers, s = [*stem, *block(40, 80, 1), *block(80, 160, 2), *block(160, 160, 1), *head], Source()
     return from_equinox(layers, forward, s.normal(16, 3, 50, 38), s.labels(10, 16))
 
@@ -136,8 +140,8 @@ def equinox_encoder():
         return x.mean(0)
 
     def block():
-        mlp = nn.MLP(128, 128, 512, 1, jax.nn.gelu, key=KEY)
-        return nn.LayerNorm(128), nn.MultiheadAttention(4, 128, key=KEY), nn.LayerNorm(128), mlp
+        mlp = nn.MLP(128, 128, 512, 1, jax.nn.gelu, key=key())
+        return nn.LayerNorm(128), nn.MultiheadAttention(4, 128, key=key()), nn.LayerNorm(128), mlp
 
     s = Source()
     return from_equinox([block(), block()], forward, s.normal(8, 401, 128), s.labels(128, 8))
@@ -157,7 +161,7 @@ def haiku_waveform():
     model, s = hk.without_apply_rng(hk.transform(network)), Source()
     x = s.normal(6, 1999, 2)
     loss = lambda params, x, labels: cross_entropy(model.apply(params, x), labels)
-    return loss, jax.jit(model.init)(KEY, x), (x, s.labels(10, 6))
+    return loss, jax.jit(model.init)(key(), x), (x, s.labels(10, 6))
 
 
 def keras_xception():

@@ -11,7 +11,7 @@ import optax
 
 import mooncake_jax as mj
 
-from .harness import RESULTS, import_torch, race, report
+from .harness import RESULTS, distance, import_torch, race, report, temporary_megabytes
 from .library_networks import LIBRARY_NETWORKS
 from .networks import NETWORKS, JaxLayers, TorchLayers, transformer
 
@@ -19,15 +19,6 @@ from .networks import NETWORKS, JaxLayers, TorchLayers, transformer
 def timed(build):
     start = time.perf_counter()
     return build(), time.perf_counter() - start
-
-
-def temporary_megabytes(compiled):
-    return compiled.memory_analysis().temp_size_in_bytes / 1e6
-
-
-def distance(got, want):
-    got, want = (np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)]) for tree in (got, want))
-    return float(np.linalg.norm(got - want) / np.linalg.norm(want))
 
 
 def torch_gradient(torch, loss, params, batch):
