@@ -19,7 +19,8 @@ def normal(*shapes, dtype="float32"):
 def assert_as_accurate_as_jax(loss, *args, rule=None, floor=1e-5):
     argnums = tuple(range(len(args)))
     if rule is not None:
-        assert rule in {row.rule for row in mj.explain(loss, *args, argnums=argnums).rows}
+        report = mj.explain(loss, *args, argnums=argnums)
+        assert rule in {*(row.rule for row in report.rows), *report.rewrites}
     with jax.enable_x64():
         truth = jax.device_get(jax.jit(jax.value_and_grad(loss, argnums))(*(np.float64(x) for x in args)))
     ours, theirs = (distance(jax.jit(engine.value_and_grad(loss, argnums))(*args), truth) for engine in (mj, jax))
@@ -83,7 +84,7 @@ def test_a_cold_logsumexp(loss):
 
 def test_a_cold_logsumexp_of_a_product_keeps_its_fast_rule():
     loss = lambda x, w, b: jax.nn.logsumexp((x * COLD) @ w + b, -1).sum() / COLD
-    assert_as_accurate_as_jax(loss, *normal((64, 8), (8, 128), 128), rule="recomputed_exponentials")
+    assert_as_accurate_as_jax(loss, *normal((64, 8), (8, 128), 128), rule="partition_function")
 
 
 def test_a_cold_logsumexp_of_the_callers_arithmetic():

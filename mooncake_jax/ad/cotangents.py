@@ -47,7 +47,11 @@ class Update(abc.ABC):
 
     @abc.abstractmethod
     def mark(self, live: jax.Array) -> jax.Array:
-        """``live``, made true at the live elements of this update."""
+        """``live``, made true at the live elements of this update. It may have size 1 along the ``even_axes``."""
+
+    def even_axes(self, shape: Sequence[int]) -> set[int]:
+        """The axes of an array of this shape along which this update's live elements do not vary."""
+        return set()
 
     @classmethod
     def add_all(cls, buffer: jax.Array, updates: Sequence[Any]) -> jax.Array:
@@ -118,10 +122,20 @@ def settle(cotangent: Cotangent, aval: Aval) -> Cotangent:
         updates = list(run)
         total = updates[0].add_all(total, updates)
     if live is not None:
-        live = live if jnp.shape(live) == total.shape != () else jnp.zeros_like(total, bool) | live
+        # XLA folds a mask that is constant, slowly, so it is kept as small as it can be.
+        even = unit_axes(live, total.ndim) if aval.sharding.mesh.empty else set()
+        even = even.intersection(*(update.even_axes(total.shape) for update in cotangent.updates))
+        shape = tuple(1 if axis in even else size for axis, size in enumerate(total.shape))
+        if jnp.shape(live) != shape or not shape:
+            live = jnp.zeros_like(total, bool, shape if even else None) | live
         for update in cotangent.updates:
             live = update.mark(live)
     return masked(total, live)
+
+
+def unit_axes(live: Any, rank: int) -> set[int]:
+    """The axes along which a mask has size 1."""
+    return {axis for axis, size in enumerate(jnp.shape(live) or (1,) * rank) if size == 1}
 
 
 def dense(cotangent: Cotangent, aval: Aval) -> Any:

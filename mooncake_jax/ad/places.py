@@ -21,7 +21,7 @@ from .. import tuning
 from .._compat import Aval
 from ..ir.types import sharding_of
 from ..ir.writes import is_small_part
-from .cotangents import Cotangent, Pending, Update, masked, unmask
+from .cotangents import Cotangent, Pending, Update, masked, unit_axes, unmask
 from .define import both
 
 Shape = tuple[int, ...]
@@ -195,7 +195,14 @@ class Part(Update):
         return self.place.add(buffer, self.value)
 
     def mark(self, live: Any) -> Any:
+        if isinstance(self.place, Slice) and any(a == 1 != b for a, b in zip(live.shape, self.value.shape)):
+            shape = [b if a != 1 or b == 0 else 1 for a, b in zip(live.shape, self.value.shape)]
+            return self.place.add(live, jnp.broadcast_to(self.live, shape))
         return self.place.add(live, _full_mask(self.live, self.value))
+
+    def even_axes(self, shape: Sequence[int]) -> set[int]:
+        whole = {axis for axis, size in enumerate(shape) if isinstance(self.place, Slice) and size == self.value.shape[axis] != 0}
+        return whole & unit_axes(self.live, len(shape))
 
     @classmethod
     def add_all(cls, buffer: Any, updates: Sequence[Part]) -> Any:

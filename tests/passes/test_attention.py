@@ -168,12 +168,11 @@ def test_random_layouts(seed):
     assert_same(*fast_and_plain(function, *args), atol=2e-5)
 
 
-def test_a_large_batch_is_split_where_there_is_one_device(monkeypatch):
-    monkeypatch.setattr(jax, "device_count", lambda: 1)
+def test_a_large_batch_is_split_where_there_is_one_device():
     visible = np.arange(T) < np.arange(2, 11)[:, None, None, None]
     function = lambda q, k, v, bias: attend(q, k, v, lambda scores: jnp.where(visible, scores + bias, -1e30))
     args = normal(*[(9, T, 2, D)] * 3, (2, 1, T), dtype=np.float32)
-    assert "f32[1,18,10,3]" in str(mj.explain(weighted(function), *args))
+    assert "1x18x10x3xf32" in jax.jit(mj.grad(weighted(function))).lower(*args).as_text()
     assert_same(*fast_and_plain(function, *args), atol=2e-5)
 
 

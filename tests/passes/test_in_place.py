@@ -10,7 +10,7 @@ import mooncake_jax as mj
 from tests.helpers import assert_same
 from tests.records import normal
 
-from .oracle import whole_array_passes
+from tests.rules.control.loops.oracle import whole_array_passes
 
 pytestmark = pytest.mark.usefixtures("x64")
 

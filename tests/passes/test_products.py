@@ -1,4 +1,4 @@
-"""The order of a product's operands, and the fences around sums, against JAX."""
+"""The order of a product's operands, and the fusion barriers around sums, against JAX."""
 
 import jax
 import jax.numpy as jnp

@@ -30,7 +30,7 @@ def sum_of(term: Callable[..., Array], arrays: Sequence[Array | None], axes: Axe
         arrays = [None if a is None else _merged(a, shape, start) for a in arrays]
     # These copies cannot be merged with the same subexpression elsewhere, which would put it in memory.
     terms = term(*(lax.optimization_barrier(arrays) if len(jax.tree.leaves(arrays)) > 1 else arrays))
-    # The fusion_barrier keeps the arithmetic after the sum out of its library call, which broadcasts badly.
+    # The barrier keeps the arithmetic after the sum out of its library call, which broadcasts badly.
     if start is None:
         return fusion_barrier(terms.sum(axes, keepdims=True))
     partial = fusion_barrier(terms.sum([axis for axis in axes if axis < start], keepdims=True))
