@@ -67,10 +67,10 @@ def _cause(op: Op, value: Callable[[Atom], Any], spoilt: Element, is_bad: Test) 
         return likely[0] if likely else first
 
     def is_spoilt(kept: dict[Atom, Any], stand_in: float) -> bool:
-        mended = {atom: arrays[atom].copy() for atom in suspects}
-        for atom, array in mended.items():
+        replaced = {atom: arrays[atom].copy() for atom in suspects}
+        for atom, array in replaced.items():
             array.flat[np.setdiff1d(suspects[atom], kept.get(atom, ()), assume_unique=True)] = stand_in
-        results = op.run(*(mended[atom] if atom in mended else value(atom) for atom in op.inputs))
+        results = op.run(*(replaced[atom] if atom in replaced else value(atom) for atom in op.inputs))
         found = np.ravel(results[op.outputs.index(spoilt.atom)])[spoilt.index]
         return bool(np.isnan(found) if is_bad is np.isnan else is_non_finite(found))
 

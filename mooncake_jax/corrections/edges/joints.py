@@ -219,6 +219,6 @@ def smooth_joint(op: Op, graph: Graph) -> Rewrite | None:
         return None
     if all(_is_discarded(op, joint, graph) for joint in joints):
         return None
-    # The ops that are written anew are out of sight of this pattern, so their own joints are mended now too.
+    # The ops that are written anew are out of sight of this pattern, so their own joints are corrected now too.
     others = [gap for gap in _gaps(formula) if gap not in meeting]
     return formula.rewrite(functools.partial(_on_one_side, formula, joints + _faulty_joints(formula, others, done)))

@@ -42,7 +42,9 @@ class Weight:
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class ChainLink:
+    """One op that a chain passes through."""
+
     op: Op
     position: int  # of the chain among the op's operands
     weight: Weight | None = None  # the other operand, if it varies along the spectral axis
@@ -54,7 +56,7 @@ class Chain:
     result: int  # the one that it starts at
     labels: Labels
     order: tuple[int, ...]
-    steps: tuple[Step, ...] = ()
+    steps: tuple[ChainLink, ...] = ()
 
     @property
     def starts_with_rows(self) -> bool:
@@ -78,9 +80,9 @@ class Chain:
     def detached(self) -> Chain:
         """A copy that keeps none of the program's constants alive."""
 
-        def detach(step: Step) -> Step:
+        def detach(step: ChainLink) -> ChainLink:
             weight = step.weight and dataclasses.replace(step.weight, atom=Var(step.weight.atom.aval))
-            return Step(without_operands(step.op), step.position, weight)
+            return ChainLink(without_operands(step.op), step.position, weight)
 
         steps = tuple(map(detach, self.steps))
         return dataclasses.replace(self, factorisation=without_operands(self.factorisation), steps=steps)
@@ -207,7 +209,7 @@ def _extended(chain: Chain, op: Op, position: int, graph: Graph) -> Chain | None
             weight = Weight(other, their_labels, order, op.name == "div", is_diagonal, chain.conjugates)
     if SPECTRAL not in labels or len(order) < 2:
         return None
-    return dataclasses.replace(chain, labels=labels, order=order, steps=(*chain.steps, Step(op, position, weight)))
+    return dataclasses.replace(chain, labels=labels, order=order, steps=(*chain.steps, ChainLink(op, position, weight)))
 
 
 def _varies(atom: Atom, axis: int, graph: Graph) -> bool:
