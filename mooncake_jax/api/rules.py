@@ -21,6 +21,7 @@ from ..ad.site import Site
 from ..config import Config, RuleSet
 from ..ir.caches import RecentCache
 from ..ir.stage import stage
+from ..rules.builders import derived_from
 from . import arguments
 from .adapter import Adapter
 from .call import body_of
@@ -124,17 +125,14 @@ def overlay(target: Any, *, rules: RuleSet | None = None) -> Callable[[F], F]:
     def decorate(body: F) -> F:
         _require_function(body, "overlay")
 
-        def build(mode: Mode, site: Site) -> Callable[..., Any] | None:
+        def build(site: Site) -> Callable[..., Any] | None:
             if rule in site.context.suspended:
                 return None
             program, _ = stage(Adapter(site, rule).replacement(body), *site.avals)
             site.context = site.context.replace(suspended=site.context.suspended | {rule})
-            if mode == "forward":
-                return site.pushforward(program, site.active, site.wanted).as_rule(site.op.multiple_results)
-            return site.adjoint(program, site.active, site.cotangents or ()).as_rule(site.op.multiple_results)
+            return derived_from(site, program)
 
-        reverse, forward = functools.partial(build, "reverse"), functools.partial(build, "forward")
-        rule: Rule = Rule(arguments.name_of(body), reverse, forward, masks=True, defined_at=_place(body, into))
+        rule: Rule = Rule(arguments.name_of(body), build, build, masks=True, defined_at=_place(body, into))
         register(target, rule, into)
         return body
 

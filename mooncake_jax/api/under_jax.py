@@ -28,6 +28,7 @@ from ..ir.program import Atom, Program, prune
 from ..ir.read import read
 from ..ir.stage import stage, x64_for
 from ..ir.types import is_differentiable, zeros
+from ..rules.builders import derived_from
 from ..target import current_target, target_of
 from .batching import Batching, ignores_axis
 from .call import bind_program, call_p
@@ -258,7 +259,7 @@ def _linear_reverse(site: Site) -> Callable[..., Any]:
 
 
 def _linear_forward(site: Site) -> Callable[..., Any]:
-    return site.pushforward(stage(site.params["linear"].push, *site.avals)[0], site.active, site.wanted).as_rule()
+    return derived_from(site, stage(site.params["linear"].push, *site.avals)[0])
 
 
 register(linear_p, Rule("linearised", _linear_reverse, _linear_forward), BUILT_IN)

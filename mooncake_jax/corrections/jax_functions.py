@@ -17,6 +17,7 @@ from ..ir.read import program_of
 from ..ir.rewriter import Rewrite, pattern
 from ..ir.structure import behind, jax_function, on_aligned_operands, operands, replayed_on_aligned, scalar_constant
 from ..numerics.polynomials import horner
+from ..rules.builders import derived_from
 from ..rules.elementary import LN2
 from ..rules.slopes import in_full_precision, jax_special, zero_with_no_slope
 from ..rules.special import I0_SERIES, I1_OVER_X_SERIES, normal_tail_series, normal_tail_start
@@ -114,18 +115,10 @@ _LOGSUMEXP = "ops/special.py:_logsumexp_impl"
 _BY_BODY = {_LOGSUMEXP, "numpy/lax_numpy.py:_i0", "scipy/special.py:zeta"}
 
 
-@built_in("forward", "custom_jvp_call")
-def jax_body_forward(site: Site) -> Callable[..., Any] | None:
-    if jax_function(site.op) not in _BY_BODY:
-        return None
-    return site.pushforward(program_of(site.params["call_jaxpr"]), site.active, site.wanted).as_rule()
-
-
 @built_in("reverse", "custom_jvp_call", masks=True)
-def jax_body_reverse(site: Site) -> Callable[..., Any] | None:
-    if jax_function(site.op) not in _BY_BODY:
-        return None
-    return site.adjoint(program_of(site.params["call_jaxpr"]), site.active, site.cotangents or ()).as_rule()
+@built_in("forward", "custom_jvp_call")
+def jax_body(site: Site) -> Callable[..., Any] | None:
+    return derived_from(site, program_of(site.params["call_jaxpr"])) if jax_function(site.op) in _BY_BODY else None
 
 
 # ---- logsumexp

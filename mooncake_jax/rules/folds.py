@@ -15,30 +15,13 @@ from jax import lax
 
 from ..ad.cotangents import Cotangent
 from ..ad.define import linear
-from ..ad.registry import BUILT_IN, Rule, register
 from ..ad.site import Site
-from ..ir.program import Program
 from ..ir.read import program_of
-from ..ir.stage import stage
 from ..ir.types import sharding_of, vary_like
+from .builders import by_formula
 from .shapes import move
 
 Combine = Callable[..., Sequence[Any]]
-
-
-def _differentiated_as(name: str, function: Callable[..., Any]) -> None:
-    """Give an op the derivatives of ``function(site, *args)``, which computes the same from simpler ops."""
-
-    def program(site: Site) -> Program:
-        return stage(functools.partial(function, site), *site.avals)[0]
-
-    def reverse(site: Site) -> Callable[..., Any]:
-        return site.adjoint(program(site), site.active, site.cotangents or ()).as_rule(site.op.multiple_results, True)
-
-    def forward(site: Site) -> Callable[..., Any]:
-        return site.pushforward(program(site), site.active, site.wanted).as_rule(site.op.multiple_results, True)
-
-    register(name, Rule(name, reverse, forward, masks=True), BUILT_IN)
 
 
 def _axes_first(x: Any, axes: Sequence[int]) -> Any:
@@ -94,15 +77,11 @@ def _running(combine: Callable[[Any, Any], Any], site: Site, x: Any) -> Any:
     return lax.associative_scan(combine, x, reverse=site.params["reverse"], axis=site.params["axis"])
 
 
-_differentiated_as("reduce_prod", _product)
-_differentiated_as("reduce", _reduce)
-for _name, _combine in {
-    "cumprod": lax.mul,
-    "cummax": lax.max,
-    "cummin": lax.min,
-    "cumlogsumexp": jnp.logaddexp,
-}.items():
-    _differentiated_as(_name, functools.partial(_running, _combine))  # type: ignore[arg-type]
+by_formula("reduce_prod", _product, compiled=True)
+by_formula("reduce", _reduce, compiled=True)
+_RUNNING: dict[str, Any] = {"cumprod": lax.mul, "cummax": lax.max, "cummin": lax.min, "cumlogsumexp": jnp.logaddexp}
+for _name, _combine in _RUNNING.items():
+    by_formula(_name, functools.partial(_running, _combine), compiled=True)
 
 
 def _cumsum(site: Site, cotangent: Cotangent) -> list[Cotangent]:

@@ -3,7 +3,6 @@
 So duplicate, unsorted, broadcast and out-of-bounds indices have the slope of what was computed from them.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,11 +11,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._compat.sparse import sparse_implementation
-from ..ad.registry import BUILT_IN, Rule, built_in, register
+from ..ad.registry import BUILT_IN, Rule, register
 from ..ad.site import Site
 from ..ir.program import Program
 from ..ir.stage import stage
 from ..ir.types import cast, is_differentiable
+from .builders import by_formula, derived_from
 
 _PRIMITIVES = (
     "todense",
@@ -76,7 +76,7 @@ def _forward(site: Site) -> Callable[..., Any] | None:
     formula = _formula(site)
     if formula is None:
         return None
-    push = site.pushforward(formula, site.active, site.wanted).as_rule(site.op.multiple_results)
+    push = derived_from(site, formula)
     return lambda primals, tangents: (site.bind(*primals), push(primals, tangents)[1])
 
 
@@ -104,15 +104,4 @@ def _implicit_solve(site: Site, data: Any, columns: Any, starts: Any, b: Any) ->
     return lax.custom_linear_solve(matvec, b, lambda _, rhs: solve(data, columns, starts, rhs), transpose_solve)
 
 
-def _solve_program(site: Site) -> Program:
-    return stage(functools.partial(_implicit_solve, site), *site.avals)[0]
-
-
-@built_in("reverse", "spsolve", masks=True)
-def spsolve_reverse(site: Site) -> Callable[..., Any]:
-    return site.adjoint(_solve_program(site), site.active, site.cotangents or ()).as_rule(False)
-
-
-@built_in("forward", "spsolve")
-def spsolve_forward(site: Site) -> Callable[..., Any]:
-    return site.pushforward(_solve_program(site), site.active, site.wanted).as_rule(False)
+by_formula("spsolve", _implicit_solve)

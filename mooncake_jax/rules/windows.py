@@ -19,10 +19,10 @@ from ..ad.masks import spread_cotangent
 from ..ad.registry import built_in
 from ..ad.site import Site
 from ..ir.read import read
-from ..ir.stage import stage
 from ..ir.types import vary_like
 from ..numerics import windows
 from ..numerics.windows import Window
+from .builders import by_formula
 
 
 def window_of(site: Site, operand: int = 0) -> Window:
@@ -131,13 +131,4 @@ def _fold_over_taps(site: Site, *args: Any) -> list[Any]:
     return lax.scan(fold, totals, corners)[0]
 
 
-@built_in("reverse", "reduce_window", masks=True)
-def any_window_reverse(site: Site) -> Callable[..., Any]:
-    program, _ = stage(functools.partial(_fold_over_taps, site), *site.avals)
-    return site.adjoint(program, site.active, site.cotangents or ()).as_rule()
-
-
-@built_in("forward", "reduce_window")
-def any_window_forward(site: Site) -> Callable[..., Any]:
-    program, _ = stage(functools.partial(_fold_over_taps, site), *site.avals)
-    return site.pushforward(program, site.active, site.wanted).as_rule()
+by_formula("reduce_window", _fold_over_taps)

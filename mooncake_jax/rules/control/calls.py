@@ -7,20 +7,15 @@ from typing import Any
 import jax
 
 from ... import _compat
-from ...ad.activity import dependencies
-from ...ad.context import Context
 from ...ad.registry import built_in
 from ...ad.site import Site
 from ...ir.program import Op, Program
 from ...ir.read import CALLS, callee, program_of
+from ..builders import through
 
 
 def _body(op: Op) -> Program:
     return program_of(callee(op.name, op.params))
-
-
-def _through_body(op: Op, context: Context) -> Sequence[int]:
-    return dependencies(_body(op), context)
 
 
 def _is_placed(site: Site) -> bool:
@@ -31,7 +26,7 @@ def _placed_call(site: Site, program: Program, inputs: Sequence[Any], outputs: S
     return lambda *args: _compat.call_placed(site.op.eqn, program.run, args, inputs, outputs)
 
 
-@built_in("reverse", *CALLS, masks=True, dependencies=_through_body)
+@built_in("reverse", *CALLS, masks=True, dependencies=through(_body))
 def call_reverse(site: Site) -> Callable[..., Any]:
     adjoint = site.adjoint(_body(site.op), site.active, site.cotangents or ())
     if not _is_placed(site):
@@ -52,7 +47,7 @@ def call_reverse(site: Site) -> Callable[..., Any]:
     return rule
 
 
-@built_in("forward", *CALLS, dependencies=_through_body)
+@built_in("forward", *CALLS, dependencies=through(_body))
 def call_forward(site: Site) -> Callable[..., Any]:
     pushforward = site.pushforward(_body(site.op), site.active, site.wanted)
     if not _is_placed(site):

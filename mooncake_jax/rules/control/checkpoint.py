@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from ... import _compat
-from ...ad.activity import active_variables, dependencies
+from ...ad.activity import active_variables
 from ...ad.context import Context
 from ...ad.derivatives import Adjoint, decisions
 from ...ad.registry import built_in
@@ -16,17 +16,18 @@ from ...ir.program import Atom, Op, Program, rename, splice
 from ...ir.read import program_of
 from ...ir.stage import stage
 from ...ir.types import zeros
+from ..builders import derived_from, through
 from .policies import CHECKPOINT, Policy, holds_checkpoint, in_force, under_policy, verdict
 from .splitting import Split, Splitter
 
 
-def _through_body(op: Op, context: Context) -> Sequence[int]:
-    return dependencies(program_of(op.params["jaxpr"]), context)
+def _body(op: Op) -> Program:
+    return program_of(op.params["jaxpr"])
 
 
-@built_in("reverse", CHECKPOINT, masks=True, dependencies=_through_body)
+@built_in("reverse", CHECKPOINT, masks=True, dependencies=through(_body))
 def checkpoint_reverse(site: Site) -> Callable[..., Any]:
-    body, policy = program_of(site.params["jaxpr"]), in_force(site.params["policy"], site.context)
+    body, policy = _body(site.op), in_force(site.params["policy"], site.context)
     if policy is not None and any(map(holds_checkpoint, body.ops)):
         site.context = under_policy(site.context, policy)
     adjoint = site.adjoint(body, site.active, site.cotangents or ())
@@ -72,10 +73,10 @@ def _behind_barrier(split: Split, prevent_cse: bool | Sequence[bool]) -> list[in
     return [index for index, (var, flag) in enumerate(zip(split.replay.inputs, flags)) if flag and var in read]
 
 
-@built_in("forward", CHECKPOINT, dependencies=_through_body)
+@built_in("forward", CHECKPOINT, dependencies=through(_body))
 def checkpoint_forward(site: Site) -> Callable[..., Any]:
     """Still a checkpoint, for the sake of a reverse pass over this one."""
-    rule = site.pushforward(program_of(site.params["jaxpr"]), site.active, site.wanted).as_rule()
+    rule = derived_from(site, _body(site.op))
     prevent_cse = site.params["prevent_cse"]
     flags = prevent_cse if isinstance(prevent_cse, bool) else (tuple(prevent_cse), True)
     return jax.checkpoint(rule, policy=site.params["policy"], prevent_cse=flags)

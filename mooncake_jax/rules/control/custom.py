@@ -21,6 +21,7 @@ from ...ir.logs import logged
 from ...ir.program import Program, prune
 from ...ir.read import program_of
 from ...ir.types import cast, is_differentiable
+from ..builders import derived_from
 
 
 def _name(site: Site) -> str:
@@ -103,9 +104,7 @@ def custom_jvp(site: Site) -> Callable[..., Any]:
 @built_in("reverse", "custom_jvp_call", masks=True)
 def custom_jvp_on_tangent(site: Site) -> Callable[..., Any] | None:
     """A linear function's rule may well be ``f(x), f(t)``, so on a tangent it is the body that is transposed."""
-    if not site.context.linear:
-        return None
-    return site.adjoint(program_of(site.params["call_jaxpr"]), site.active, site.cotangents or ()).as_rule()
+    return derived_from(site, program_of(site.params["call_jaxpr"])) if site.context.linear else None
 
 
 def require_constant_closure(site: Site, count: int) -> None:

@@ -19,6 +19,7 @@ from ...ir.logs import logged
 from ...ir.program import Program
 from ...ir.stage import stage
 from ...ir.types import is_differentiable
+from ..builders import derived_from
 from .custom import add_tangents, as_dtype, closure_pushforward, require_constant_closure, traced_apart
 
 
@@ -98,7 +99,7 @@ def hi_primitive_jvp(site: Site) -> Callable[..., Any] | None:
 def hi_primitive_vjp(site: Site) -> Callable[..., Any] | None:
     prim = site.params["_prim"]
     if site.context.linear and _is_custom_jvp(site):  # its rule may well be `f(x), f(t)`
-        return site.adjoint(_body(site), site.active, site.cotangents or ()).as_rule()
+        return derived_from(site, _body(site))
     if _is_custom_vjp(prim):
         require_constant_closure(site, _closure_size(prim))
 

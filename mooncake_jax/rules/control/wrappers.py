@@ -8,8 +8,6 @@ import jax.numpy as jnp
 
 from ... import _compat
 from ...ad import contract
-from ...ad.activity import dependencies
-from ...ad.context import Context
 from ...ad.cotangents import Cotangent, dense, dense_form, zero_tangent
 from ...ad.registry import built_in
 from ...ad.site import Site
@@ -17,6 +15,7 @@ from ...ir.program import Op, Program
 from ...ir.read import program_of
 from ...ir.refs import final_contents
 from ...ir.stage import stage
+from ..builders import derived_from, through
 from .custom import add_tangents, as_dtype, call_backward
 
 # These say something about the function that need not hold for its derivative, which is therefore its body's.
@@ -30,18 +29,10 @@ def _body(op: Op) -> Program:
     return program_of(jaxpr)
 
 
-def _through_body(op: Op, context: Context) -> Sequence[int]:
-    return dependencies(_body(op), context)
-
-
-@built_in("reverse", *_TRANSPARENT, "custom_vmap_call", masks=True, dependencies=_through_body)
-def body_reverse(site: Site) -> Callable[..., Any]:
-    return site.adjoint(_body(site.op), site.active, site.cotangents or ()).as_rule()
-
-
-@built_in("forward", *_TRANSPARENT, "custom_vmap_call", dependencies=_through_body)
-def body_forward(site: Site) -> Callable[..., Any]:
-    return site.pushforward(_body(site.op), site.active, site.wanted).as_rule()
+@built_in("forward", *_TRANSPARENT, "custom_vmap_call", dependencies=through(_body))
+@built_in("reverse", *_TRANSPARENT, "custom_vmap_call", masks=True, dependencies=through(_body))
+def wrapped_body(site: Site) -> Callable[..., Any]:
+    return derived_from(site, _body(site.op))
 
 
 # ---- custom_vmap: under `vmap`, the derivative is that of the batching rule
@@ -70,7 +61,7 @@ def _batched_by_rule(site: Site, derivative: Callable[..., Any]) -> Any:
     return plain
 
 
-@built_in("reverse", "custom_vmap_call", dependencies=_through_body)
+@built_in("reverse", "custom_vmap_call", dependencies=through(_body))
 def custom_vmap_reverse(site: Site) -> Callable[..., Any] | None:
     if site.op.has_effects or site.context.linear:
         return None
@@ -84,7 +75,7 @@ def custom_vmap_reverse(site: Site) -> Callable[..., Any] | None:
     return lambda *args: (site.bind(*args), lambda seeds: _batched_by_rule(site, pull)(list(args), list(seeds)))
 
 
-@built_in("forward", "custom_vmap_call", dependencies=_through_body)
+@built_in("forward", "custom_vmap_call", dependencies=through(_body))
 def custom_vmap_forward(site: Site) -> Callable[..., Any] | None:
     if site.op.has_effects:
         return None

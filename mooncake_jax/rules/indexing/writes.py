@@ -16,6 +16,7 @@ from ...ad.site import Site
 from ...ir.program import Program
 from ...ir.read import read
 from ...ir.stage import stage
+from ..builders import derived_from
 from . import collisions
 
 
@@ -79,7 +80,7 @@ def _assign(site: Site, x: Any, indices: Any, updates: Any) -> Any:
 
 def _scatter_reverse(site: Site) -> Callable[..., Any]:
     if site.params["update_jaxpr"] is not None:
-        return site.adjoint(_applied(site), site.active, site.cotangents or ()).as_rule(multiple_results=False)
+        return derived_from(site, _applied(site))
 
     def rule(x: Any, indices: Any, updates: Any) -> Any:
         def pullback(cotangent: Cotangent) -> list[Cotangent]:
@@ -96,7 +97,7 @@ def _scatter_reverse(site: Site) -> Callable[..., Any]:
 
 def _scatter_forward(site: Site) -> Callable[..., Any]:
     if site.params["update_jaxpr"] is not None:
-        return site.pushforward(_applied(site), site.active, site.wanted).as_rule(multiple_results=False)
+        return derived_from(site, _applied(site))
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         dx, du = _dense_tangents(site, tangents)
