@@ -9,9 +9,9 @@ from jax import lax
 from .. import _compat
 from ..ad.cotangents import Cotangent, keep_live, masked, unmask
 from ..ad.define import elementwise, linear, piecewise_constant, unbroadcast
-from ..ad.registry import built_in
 from ..ad.site import Site
 from ..ir.types import cast
+from .builders import direct
 from .slopes import unit_vector
 
 piecewise_constant("floor", "ceil", "round", "bitcast_convert_type")
@@ -68,27 +68,21 @@ def _direction(x: Any) -> Any:
     return lax.complex(re, -im)
 
 
-@built_in("reverse", "abs", masks=True)
-def abs_reverse(site: Site) -> Callable[..., Any]:
-    def rule(x: Any) -> Any:
-        y = site.bind(x)
+@direct("reverse", "abs", masks=True)
+def abs_reverse(site: Site, x: Any) -> Any:
+    y = site.bind(x)
 
-        def pullback(cotangent: Cotangent) -> list[Cotangent]:
-            t, live = unmask(cotangent)
-            if jnp.iscomplexobj(x):
-                return [masked(keep_live(cast(t, x.dtype) * _direction(x), live), live)]
-            return [masked(lax.select(x >= 0, t, -t), live)]
+    def pullback(cotangent: Cotangent) -> list[Cotangent]:
+        t, live = unmask(cotangent)
+        if jnp.iscomplexobj(x):
+            return [masked(keep_live(cast(t, x.dtype) * _direction(x), live), live)]
+        return [masked(lax.select(x >= 0, t, -t), live)]
 
-        return y, pullback
-
-    return rule
+    return y, pullback
 
 
-@built_in("forward", "abs")
-def abs_forward(site: Site) -> Callable[..., Any]:
-    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        (x,), (t,) = primals, tangents
-        y = site.bind(x)
-        return y, (t * _direction(x)).real if jnp.iscomplexobj(x) else lax.select(x >= 0, t, -t)
-
-    return rule
+@direct("forward", "abs")
+def abs_forward(site: Site, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    (x,), (t,) = primals, tangents
+    y = site.bind(x)
+    return y, (t * _direction(x)).real if jnp.iscomplexobj(x) else lax.select(x >= 0, t, -t)

@@ -8,9 +8,9 @@ from jax import lax
 
 from ..ad.cotangents import keep_live, zero_cotangent
 from ..ad.define import linear
-from ..ad.registry import built_in
 from ..ad.site import Site
 from ..ir.types import sharding_of
+from .builders import direct
 
 
 def _psum(site: Site, t: Any) -> list[Any]:
@@ -109,16 +109,12 @@ linear("pbroadcast_dynamic", _sum_at_source, operands=1)
 linear("ragged_all_to_all", _ragged_exchange_back, operands=2)
 
 
-@built_in("forward", "pmax", "pmin")
-def extreme_over_devices(site: Site) -> Callable[..., Any]:
+@direct("forward", "pmax", "pmin")
+def extreme_over_devices(site: Site, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
     """Devices that tie share the slope, as elements do in ``reduce_max``."""
     axes, groups = site.params["axes"], site.params["axis_index_groups"]
-
-    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        (x,), (t,) = primals, tangents
-        y = site.bind(x)
-        wins = x == lax.expand_dims(y, [axis for axis in axes if isinstance(axis, int)])
-        total, count = lax.psum((keep_live(t, wins), wins.astype(x.dtype)), axes, axis_index_groups=groups)
-        return y, total / count
-
-    return rule
+    (x,), (t,) = primals, tangents
+    y = site.bind(x)
+    wins = x == lax.expand_dims(y, [axis for axis in axes if isinstance(axis, int)])
+    total, count = lax.psum((keep_live(t, wins), wins.astype(x.dtype)), axes, axis_index_groups=groups)
+    return y, total / count

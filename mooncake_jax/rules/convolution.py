@@ -6,13 +6,13 @@ from typing import Any
 from ..ad.cotangents import Cotangent
 from ..ad.define import bilinear
 from ..ad.masks import OPERANDS, pull_back_convolution
-from ..ad.registry import built_in
 from ..ad.site import Site
 from ..ir.types import cast, sharding_of
 from ..numerics.convolution import Convolution
 from ..numerics.geometry import Role
 from ..ops.convolution import Contraction
 from ..ops.convolution import convolution as kernel
+from .builders import direct
 
 
 def _transpose(role: Role, other_role: Role) -> Callable[..., Cotangent]:
@@ -37,33 +37,25 @@ def _transpose(role: Role, other_role: Role) -> Callable[..., Cotangent]:
 bilinear("conv_general_dilated", _transpose("input", "filter"), _transpose("filter", "input"), masks=True)
 
 
-@built_in("reverse", kernel.name)
-def contraction_pullback(site: Site) -> Callable[..., Any]:
+@direct("reverse", kernel.name)
+def contraction_pullback(site: Site, *operands: Any) -> Any:
     contraction: Contraction = site.params["contraction"]
+    arrays = dict(zip(contraction.operands, operands))
+    roles = tuple(role for role, active in zip(contraction.operands, site.active) if active)
 
-    def rule(*operands: Any) -> Any:
-        arrays = dict(zip(contraction.operands, operands))
-        roles = tuple(role for role, active in zip(contraction.operands, site.active) if active)
+    def pullback(cotangents: Sequence[Any]) -> list[Any]:
+        found = contraction.pull_back(roles, arrays, _present(contraction.results, cotangents))
+        return [found.get(role) for role in contraction.operands]
 
-        def pullback(cotangents: Sequence[Any]) -> list[Any]:
-            found = contraction.pull_back(roles, arrays, _present(contraction.results, cotangents))
-            return [found.get(role) for role in contraction.operands]
-
-        return list(contraction(arrays).values()), pullback
-
-    return rule
+    return list(contraction(arrays).values()), pullback
 
 
-@built_in("forward", kernel.name)
-def contraction_pushforward(site: Site) -> Callable[..., Any]:
+@direct("forward", kernel.name)
+def contraction_pushforward(site: Site, operands: Sequence[Any], tangents: Sequence[Any]) -> Any:
     contraction: Contraction = site.params["contraction"]
-
-    def rule(operands: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        arrays, changes = dict(zip(contraction.operands, operands)), _present(contraction.operands, tangents)
-        results = contraction(arrays)
-        return list(results.values()), [contraction.vary(role, arrays, changes) for role in results]
-
-    return rule
+    arrays, changes = dict(zip(contraction.operands, operands)), _present(contraction.operands, tangents)
+    results = contraction(arrays)
+    return list(results.values()), [contraction.vary(role, arrays, changes) for role in results]
 
 
 def _present(roles: Sequence[Role], values: Sequence[Any]) -> dict[Role, Any]:

@@ -17,6 +17,7 @@ from ..ad.site import Site
 from ..ir.program import Op
 from ..numerics.polynomials import horner
 from ..ops.elementary import elementary, logistic_slope, tanh_slope, times_slope
+from .builders import direct
 from .slopes import rescaled, zero_with_no_slope
 
 LN2 = math.log(2)
@@ -50,17 +51,14 @@ for _name in ("fma", "fmuladd"):
     elementwise(_name, lambda t, y, a, b, c: t * b, lambda t, y, a, b, c: t * a, lambda t, y, a, b, c: t)
 
 
-@built_in("forward", "polynomial")
-def polynomial(site: Site) -> Callable[..., Any]:
-    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        (x, *coefficients), (dx, *by_coefficients) = primals, tangents
-        y, dy = site.bind(*primals), horner(x, by_coefficients)
-        if dx is not None and len(coefficients) > 1:
-            term = dx * horner(x, [power * c for power, c in enumerate(coefficients) if power])
-            dy = term if dy is None else dy + term
-        return y, None if dy is None else broadcast_like(dy, y)
-
-    return rule
+@direct("forward", "polynomial")
+def polynomial(site: Site, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    (x, *coefficients), (dx, *by_coefficients) = primals, tangents
+    y, dy = site.bind(*primals), horner(x, by_coefficients)
+    if dx is not None and len(coefficients) > 1:
+        term = dx * horner(x, [power * c for power, c in enumerate(coefficients) if power])
+        dy = term if dy is None else dy + term
+    return y, None if dy is None else broadcast_like(dy, y)
 
 
 # ---- the sign, which for a complex number is z / |z|

@@ -1,15 +1,15 @@
 """Ops that leave their values as they are, and tell the compiler or the differentiator something."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from jax import lax
 
-from ..ad.cotangents import Cotangent
 from ..ad.define import elementwise, linear, one_to_one, zero_rule
 from ..ad.registry import BUILT_IN, Rule, built_in, register
 from ..ad.site import Site
 from ..ops.hints import in_order, on_cpu, ready, transposed
+from .builders import direct
 from .shapes import move
 
 register("stop_gradient", zero_rule("stop_gradient", identity_on_tangents=True), BUILT_IN)
@@ -22,12 +22,9 @@ linear(on_cpu.name, lambda site, cotangent: [move(cotangent, site.bind, lambda l
 elementwise("name", lambda t, y, x: t, constant_slopes=True)
 
 
-@built_in("reverse", "optimization_barrier", masks=True, dependencies=one_to_one)
-def barrier_reverse(site: Site) -> Callable[..., Any]:
-    def pullback(cotangents: Sequence[Cotangent]) -> Sequence[Cotangent]:
-        return lax.optimization_barrier(cotangents)
-
-    return lambda *xs: (site.bind(*xs), pullback)
+@direct("reverse", "optimization_barrier", masks=True, dependencies=one_to_one)
+def barrier_reverse(site: Site, *xs: Any) -> Any:
+    return site.bind(*xs), lax.optimization_barrier
 
 
 @built_in("forward", "optimization_barrier", dependencies=one_to_one)

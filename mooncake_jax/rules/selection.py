@@ -1,6 +1,6 @@
 """Ops that choose among values, and so discard the others: these start the masks that cotangents carry."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from ..ad.cotangents import Cotangent, Masked, keep_live, unmask, zero_tangent
 from ..ad.define import both, elementwise
-from ..ad.registry import built_in
 from ..ad.site import Site
+from .builders import direct
 
 
 def _share(t: Any, wins: Any, ties: Any, loses: Any) -> Masked:
@@ -37,26 +37,20 @@ elementwise(
 )
 
 
-@built_in("reverse", "select_n", "select_along", masks=True)
-def select_reverse(site: Site) -> Callable[..., Any]:
-    def rule(which: Any, *cases: Any) -> Any:
-        def pull(index: int, cotangent: Cotangent) -> Masked:
-            t, live = unmask(cotangent)
-            chosen = (which if index else jnp.logical_not(which)) if jax.typeof(which).dtype == bool else which == index
-            return Masked(keep_live(t, chosen), both(live, chosen, t.ndim))
+@direct("reverse", "select_n", "select_along", masks=True)
+def select_reverse(site: Site, which: Any, *cases: Any) -> Any:
+    def pull(index: int, cotangent: Cotangent) -> Masked:
+        t, live = unmask(cotangent)
+        chosen = (which if index else jnp.logical_not(which)) if jax.typeof(which).dtype == bool else which == index
+        return Masked(keep_live(t, chosen), both(live, chosen, t.ndim))
 
-        def pullback(cotangent: Cotangent) -> list[Cotangent]:
-            return [None, *(pull(i, cotangent) if active else None for i, active in enumerate(site.active[1:]))]
+    def pullback(cotangent: Cotangent) -> list[Cotangent]:
+        return [None, *(pull(i, cotangent) if active else None for i, active in enumerate(site.active[1:]))]
 
-        return site.bind(which, *cases), pullback
-
-    return rule
+    return site.bind(which, *cases), pullback
 
 
-@built_in("forward", "select_n", "select_along")
-def select_forward(site: Site) -> Callable[..., Any]:
-    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        cases = [zero_tangent(aval) if t is None else t for t, aval in zip(tangents[1:], site.avals[1:])]
-        return site.bind(*primals), site.bind(primals[0], *cases)
-
-    return rule
+@direct("forward", "select_n", "select_along")
+def select_forward(site: Site, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    cases = [zero_tangent(aval) if t is None else t for t, aval in zip(tangents[1:], site.avals[1:])]
+    return site.bind(*primals), site.bind(primals[0], *cases)

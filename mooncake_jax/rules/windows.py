@@ -16,13 +16,12 @@ from jax.extend.core import primitives
 from ..ad.cotangents import Cotangent, zero_cotangent
 from ..ad.define import linear
 from ..ad.masks import spread_cotangent
-from ..ad.registry import built_in
 from ..ad.site import Site
 from ..ir.read import read
 from ..ir.types import vary_like
 from ..numerics import windows
 from ..numerics.windows import Window
-from .builders import by_formula
+from .builders import by_formula, direct
 
 
 def window_of(site: Site, operand: int = 0) -> Window:
@@ -76,18 +75,15 @@ def _selection_at(site: Site, xs: Sequence[Any]) -> tuple[Callable[[Any], Any], 
     return _selection(xs[-1], window_of(site, -1), largest)
 
 
-@built_in("reverse", "reduce_window_max", "reduce_window_min", masks=True)
-def window_extreme_reverse(site: Site) -> Callable[..., Any]:
-    def rule(x: Any) -> Any:
-        _, scatter = _selection_at(site, [x])
-        return site.bind(x), lambda cotangent: [spread_cotangent(scatter, cotangent, discards=True)]
-
-    return rule
+@direct("reverse", "reduce_window_max", "reduce_window_min", masks=True)
+def window_extreme_reverse(site: Site, x: Any) -> Any:
+    _, scatter = _selection_at(site, [x])
+    return site.bind(x), lambda cotangent: [spread_cotangent(scatter, cotangent, discards=True)]
 
 
-@built_in("forward", "reduce_window_max", "reduce_window_min")
-def window_extreme_forward(site: Site) -> Callable[..., Any]:
-    return lambda xs, tangents: (site.bind(*xs), _selection_at(site, xs)[0](*tangents))
+@direct("forward", "reduce_window_max", "reduce_window_min")
+def window_extreme_forward(site: Site, xs: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    return site.bind(*xs), _selection_at(site, xs)[0](*tangents)
 
 
 # Both are linear in their first argument, and piecewise constant in the second.

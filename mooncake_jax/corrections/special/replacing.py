@@ -11,13 +11,13 @@ import jax.numpy as jnp
 from ... import _compat
 from ...ad.cotangents import Cotangent, keep_live, masked, unmask
 from ...ad.define import total
-from ...ad.registry import BUILT_IN, Rule, register
 from ...ad.site import Site
 from ...ir.fused import fused
 from ...ir.graph import Graph
 from ...ir.program import Op
 from ...ir.rewriter import Rewrite, pattern
 from ...ir.structure import jax_function
+from ...rules.builders import direct_pair
 from ...rules.slopes import in_full_precision
 from .expressions import Node, call_arguments
 
@@ -43,31 +43,25 @@ def _times(t: Any, slope: Slope | None, values: Sequence[Any]) -> Any:
     return t if slope is None else t * in_full_precision(slope)(*values)
 
 
-def _reverse(site: Site) -> Callable[..., Any]:
-    def rule(*values: Any) -> Any:
-        def pullback(cotangent: Cotangent) -> list[Cotangent]:
-            t, live = unmask(cotangent)
-            each = zip(site.params["slopes"], site.active[1:])
-            return [None, *(masked(keep_live(_times(t, f, values), live), live) if on else None for f, on in each)]
+def _reverse(site: Site, *values: Any) -> Any:
+    def pullback(cotangent: Cotangent) -> list[Cotangent]:
+        t, live = unmask(cotangent)
+        each = zip(site.params["slopes"], site.active[1:])
+        return [None, *(masked(keep_live(_times(t, f, values), live), live) if on else None for f, on in each)]
 
-        return values[0], pullback
-
-    return rule
+    return values[0], pullback
 
 
-def _forward(site: Site) -> Callable[..., Any]:
-    def rule(values: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        terms = [_times(t, slope, values) for slope, t in zip(site.params["slopes"], tangents[1:]) if t is not None]
-        return values[0], total(terms) if terms else None
-
-    return rule
+def _forward(site: Site, values: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    terms = [_times(t, slope, values) for slope, t in zip(site.params["slopes"], tangents[1:]) if t is not None]
+    return values[0], total(terms) if terms else None
 
 
 def _all_but_the_value(op: Op, context: Any) -> list[int]:
     return [(1 << len(op.inputs)) - 2]
 
 
-register(WITH_SLOPES, Rule(WITH_SLOPES, _reverse, _forward, masks=True, dependencies=_all_but_the_value), BUILT_IN)
+direct_pair(WITH_SLOPES, _reverse, _forward, dependencies=_all_but_the_value)
 
 
 def rewritten(op: Op, nodes: Sequence[Node], function: Callable[..., Any]) -> Rewrite:

@@ -1,13 +1,13 @@
 """Reading part of an array. The pullback gives an update for that part, and never an array of zeros around it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ...ad.cotangents import Cotangent
 from ...ad.define import linear
 from ...ad.places import Indexed, Slice, Window, pending
-from ...ad.registry import BUILT_IN, Rule, register
 from ...ad.site import Site
+from ..builders import direct_pair
 
 
 def _slice(site: Site, cotangent: Cotangent) -> list[Cotangent]:
@@ -23,19 +23,13 @@ linear("slice", _slice, masks=True)
 linear("dynamic_slice", _dynamic_slice, operands=1, masks=True)
 
 
-def _gather_reverse(site: Site) -> Callable[..., Any]:
-    def rule(x: Any, indices: Any) -> Any:
-        return site.bind(x, indices), lambda ct: [pending(Indexed.of_gather(indices, site.params), ct), None]
-
-    return rule
+def _gather_reverse(site: Site, x: Any, indices: Any) -> Any:
+    return site.bind(x, indices), lambda ct: [pending(Indexed.of_gather(indices, site.params), ct), None]
 
 
-def _gather_forward(site: Site) -> Callable[..., Any]:
-    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        # Not the op itself: what it fills in for an index out of bounds is a constant, whose tangent is zero.
-        return site.bind(*primals), Indexed.of_gather(primals[1], site.params).read(tangents[0], site.out_avals[0])
-
-    return rule
+def _gather_forward(site: Site, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    # Not the op itself: what it fills in for an index out of bounds is a constant, whose tangent is zero.
+    return site.bind(*primals), Indexed.of_gather(primals[1], site.params).read(tangents[0], site.out_avals[0])
 
 
-register("gather", Rule("gather", _gather_reverse, _gather_forward, masks=True), BUILT_IN)
+direct_pair("gather", _gather_reverse, _gather_forward)

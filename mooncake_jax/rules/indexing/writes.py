@@ -16,7 +16,7 @@ from ...ad.site import Site
 from ...ir.program import Program
 from ...ir.read import read
 from ...ir.stage import stage
-from ..builders import derived_from
+from ..builders import derived_from, direct_pair
 from . import collisions
 
 
@@ -42,24 +42,18 @@ def _dense_tangents(site: Site, tangents: Sequence[Any]) -> list[Any]:
 
 
 def _accumulating(name: str, signed: Callable[[Any], Any]) -> None:
-    def reverse(site: Site) -> Callable[..., Any]:
-        def rule(x: Any, indices: Any, updates: Any) -> Any:
-            def pullback(cotangent: Cotangent) -> list[Cotangent]:
-                value, live = unmask(cotangent_at(_place(site, indices), cotangent, site.avals[2]))
-                return [cotangent, None, masked(signed(value), live)]
+    def reverse(site: Site, x: Any, indices: Any, updates: Any) -> Any:
+        def pullback(cotangent: Cotangent) -> list[Cotangent]:
+            value, live = unmask(cotangent_at(_place(site, indices), cotangent, site.avals[2]))
+            return [cotangent, None, masked(signed(value), live)]
 
-            return site.bind(x, indices, updates), pullback
+        return site.bind(x, indices, updates), pullback
 
-        return rule
+    def forward(site: Site, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        dx, du = _dense_tangents(site, tangents)
+        return site.bind(*primals), site.bind(dx, primals[1], du) if site.active[2] else dx
 
-    def forward(site: Site) -> Callable[..., Any]:
-        def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-            dx, du = _dense_tangents(site, tangents)
-            return site.bind(*primals), site.bind(dx, primals[1], du) if site.active[2] else dx
-
-        return rule
-
-    register(name, Rule(name, reverse, forward, masks=True), BUILT_IN)
+    direct_pair(name, reverse, forward)
 
 
 _accumulating("scatter-add", lambda t: t)
@@ -156,29 +150,23 @@ def _combining(name: str, slopes: Callable[..., tuple[_Slope, _Slope]]) -> None:
         y = site.bind(x, indices, updates)
         return place, y, slopes(place, x.shape, old, updates, place.read(y, site.avals[2]))
 
-    def reverse(site: Site) -> Callable[..., Any]:
-        def rule(x: Any, indices: Any, updates: Any) -> Any:
-            place, y, (in_old, in_update) = evaluate(site, x, indices, updates)
+    def reverse(site: Site, x: Any, indices: Any, updates: Any) -> Any:
+        place, y, (in_old, in_update) = evaluate(site, x, indices, updates)
 
-            def pullback(cotangent: Cotangent) -> list[Cotangent]:
-                part = cotangent_at(place, cotangent, site.avals[2])
-                return [overwritten(place, cotangent, in_old.times(part)), None, in_update.times(part)]
+        def pullback(cotangent: Cotangent) -> list[Cotangent]:
+            part = cotangent_at(place, cotangent, site.avals[2])
+            return [overwritten(place, cotangent, in_old.times(part)), None, in_update.times(part)]
 
-            return y, pullback
+        return y, pullback
 
-        return rule
+    def forward(site: Site, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        dy, du = _dense_tangents(site, tangents)
+        place, y, (in_old, in_update) = evaluate(site, *primals)
+        if site.active[0]:
+            dy = place.write(dy, unmask(in_old.times(place.read(dy, site.avals[2])))[0])
+        return y, place.add(dy, unmask(in_update.times(du))[0]) if site.active[2] else dy
 
-    def forward(site: Site) -> Callable[..., Any]:
-        def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-            dy, du = _dense_tangents(site, tangents)
-            place, y, (in_old, in_update) = evaluate(site, *primals)
-            if site.active[0]:
-                dy = place.write(dy, unmask(in_old.times(place.read(dy, site.avals[2])))[0])
-            return y, place.add(dy, unmask(in_update.times(du))[0]) if site.active[2] else dy
-
-        return rule
-
-    register(name, Rule(name, reverse, forward, masks=True), BUILT_IN)
+    direct_pair(name, reverse, forward)
 
 
 def _product_slopes(place: Indexed, shape: Shape, old: Any, updates: Any, new: Any) -> tuple[_Slope, _Slope]:
