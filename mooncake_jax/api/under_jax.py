@@ -7,6 +7,7 @@ leaves the tangents to a second, linear primitive: evaluated, that is our pushfo
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import jax
@@ -23,8 +24,9 @@ from ..ad.site import Site
 from ..config import Config
 from ..debug.watch import Watch
 from ..errors import MooncakeError
+from ..ir.effects import needed_for
 from ..ir.lazy import is_eager
-from ..ir.program import Atom, Program, prune
+from ..ir.program import Program
 from ..ir.read import read
 from ..ir.stage import stage, x64_for
 from ..ir.types import is_differentiable, zeros
@@ -64,7 +66,7 @@ class _Derivative:
         self.whole = whole  # whether higher derivatives are ours too, rather than JAX's of what the rules emit
         reached = active_variables(program, active, context)
         self.wanted = [atom in reached for atom in program.outputs]
-        self.out_avals = _chosen(program.out_avals, self.wanted)
+        self.out_avals = list(compress(program.out_avals, self.wanted))
 
     def run(self, program: Program, *args: Any) -> Sequence[Any]:
         return bind_program(self.name, program, args, self.context.config) if self.whole else program.run(*args)
@@ -111,7 +113,8 @@ class _Derivative:
         return Watch.over(self.program, known[: len(self.active)], self.active, self.wanted, self.context.config, names)
 
     def _filled(self, pushed: Sequence[Any]) -> list[Any]:
-        return [zero_tangent(aval) if t is None else t for t, aval in zip(_chosen(pushed, self.wanted), self.out_avals)]
+        each = zip(compress(pushed, self.wanted), self.out_avals)
+        return [zero_tangent(aval) if t is None else t for t, aval in each]
 
     def _residuals(self, known: Sequence[Any]) -> list[Any]:
         return [*(known[index] for index in self.adjoint.kept), *known[len(self.active) :]]
@@ -119,7 +122,7 @@ class _Derivative:
     def push(self, *operands: Any) -> Sequence[Any]:
         count = len(operands) - sum(self.active)
         pushforward = pipeline.pushforward(self.program, self.active, self.wanted, self.context)
-        program = _without_effects(pushforward.program, pushforward.program.outputs[len(self.wanted) :])
+        program = needed_for(pushforward.program, pushforward.program.outputs[len(self.wanted) :])
         if not program.has_effects:
             pushed = iter(program.run(*operands[: len(self.active)], *operands[count:]))
             tangents = [next(pushed) if flag else None for flag in pushforward.active]
@@ -136,15 +139,7 @@ class _Derivative:
         reverse = without_zero_terms(self.adjoint.reverse, zero, nonzero, self.context)
         seeds = [zeros(var.aval) if c is None else c for c, var in zip(cotangents, self.adjoint.seeds)]
         pulled = self.adjoint.tree.unflatten(self.run(reverse, *self._residuals(known), *seeds))
-        return _chosen(self._watch(known).cotangents(pulled, seeds), self.active)
-
-
-def _chosen(values: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
-    return [value for value, flag in zip(values, flags) if flag]
-
-
-def _without_effects(program: Program, outputs: Sequence[Atom]) -> Program:
-    return Program(program.inputs, prune(program.ops, outputs, keep_effects=False), outputs)
+        return list(compress(self._watch(known).cotangents(pulled, seeds), self.active))
 
 
 def _transposed(program: Program, known: Sequence[Any], cotangents: Sequence[Any], context: Context) -> list[Any]:
@@ -152,7 +147,7 @@ def _transposed(program: Program, known: Sequence[Any], cotangents: Sequence[Any
     forms = [None if c is None else dense_form(aval) for c, aval in zip(cotangents, program.out_avals)]
     adjoint = pipeline.adjoint(program, [x is None for x in known], forms, context.replace(linear=True))
     args = [zeros(aval) if x is None else x for x, aval in zip(known, program.in_avals)]
-    saved = _without_effects(adjoint.forward, adjoint.saved).run(*args)
+    saved = needed_for(adjoint.forward, adjoint.saved).run(*args)
     return adjoint.reverse.run(*(args[index] for index in adjoint.kept), *saved, *jax.tree.leaves(list(cotangents)))
 
 
@@ -178,7 +173,7 @@ def _jvp(primitive: Any, primals: Sequence[Any], tangents: Sequence[Any], **para
     derivative = _Derivative(about.name, program, active, context, whole=OWNER_PARAM not in params)
     if any(derivative.wanted):
         with x64_for(program):
-            outputs, pushed = derivative.jvp(primals, _chosen(tangents, active))
+            outputs, pushed = derivative.jvp(primals, list(compress(tangents, active)))
     else:
         outputs, pushed = primitive.bind(*primals, **params), []
     each, found = zip(program.out_avals, derivative.wanted), iter(pushed)
@@ -209,10 +204,8 @@ def _transpose_linear(cotangents: Sequence[Any], *operands: Any, linear: Linear)
 
 def _as_rule(linear: Linear, evaluate: Callable[..., Any]) -> Callable[..., Any]:
     def rule(*operands: Any) -> tuple[Any, Callable[[Any], list[Any]]]:
-        return evaluate(*operands), lambda given: [
-            *[None] * linear.known,
-            *linear.pull(operands[: linear.known], given),
-        ]
+        known = operands[: linear.known]
+        return evaluate(*operands), lambda given: [*[None] * linear.known, *linear.pull(known, given)]
 
     return rule
 

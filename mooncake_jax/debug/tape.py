@@ -14,7 +14,8 @@ from jax import lax
 from .. import _compat
 from ..ad import registry
 from ..config import Config
-from ..ir.program import Atom, Const, Op, Program, Var, prune, splice
+from ..ir.effects import needed_for
+from ..ir.program import Atom, Const, Op, Program, Var, splice
 from ..ir.read import CALLS, callee, program_of
 from ..ir.stage import stage
 from ..ir.traits import CHECKPOINTS
@@ -209,8 +210,7 @@ class Tape:
 def _without_effects(program: Program) -> Program:
     """Only those effects stay whose results are needed."""
     if _without_effects not in program.memo:
-        ops = prune(program.ops, program.outputs, keep_effects=False)
-        program.memo[_without_effects] = Program(program.inputs, ops, program.outputs)
+        program.memo[_without_effects] = needed_for(program, program.outputs)
     return program.memo[_without_effects]
 
 

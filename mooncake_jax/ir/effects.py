@@ -13,9 +13,14 @@ class NotRepeatableError(Exception):
     """A value that is needed comes from an effect, such as an ``io_callback``."""
 
 
+def needed_for(program: Program, outputs: Sequence[Atom]) -> Program:
+    """The part of ``program`` that computes ``outputs``. Only those effects stay whose results are needed."""
+    return Program(program.inputs, prune(program.ops, outputs, keep_effects=False), outputs)
+
+
 def without_effects(program: Program, outputs: Sequence[Atom]) -> Program:
     """The part of ``program`` that computes ``outputs``, with no effects left in its calls, loops and branches."""
-    return Program(program.inputs, [_pure_op(op) for op in prune(program.ops, outputs, keep_effects=False)], outputs)
+    return Program(program.inputs, [_pure_op(op) for op in needed_for(program, outputs).ops], outputs)
 
 
 def _pure_op(op: Op) -> Op:

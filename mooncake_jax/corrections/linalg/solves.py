@@ -17,7 +17,7 @@ def positive_solve(op: Op, graph: Graph) -> Rewrite | None:
     """Its solver reads one triangle and its ``matvec`` both, so give that the matrix which the solver sees."""
     if not is_positive_solve(op):
         return None
-    matvec, vecmat, solver, *_ = operand_groups(op, op.inputs)
+    matvec, vecmat, solver, *_ = operand_groups(op.params, op.inputs)
     if not len(matvec) == len(vecmat) == len(solver) == 1:
         return None
     select = graph.producer(_behind(solver[0], graph)[0], "select_n")

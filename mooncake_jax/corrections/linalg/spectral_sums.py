@@ -103,9 +103,7 @@ def without_operands(op: Op) -> Op:
 
 def find_chains(op: Op, graph: Graph) -> list[Chain] | None:
     """The two chains whose spectral axes a ``dot_general`` contracts."""
-    if "has spectrum" not in graph.program.memo:
-        graph.program.memo["has spectrum"] = any(other.name in FACTORISATIONS for other in graph.program.ops)
-    if not graph.program.memo["has spectrum"]:
+    if graph.program.names.isdisjoint(FACTORISATIONS):
         return None
     found: dict[Atom, Chain | None] = {}
     first, second = (_chain(atom, graph, found, _LONGEST_CHAIN) for atom in op.inputs)

@@ -16,9 +16,10 @@ from ...ad.site import Site
 from ...errors import RuleError
 from ...ir.custom_calls import NEEDS_VALUES
 from ...ir.deferred import deferred
+from ...ir.effects import needed_for
 from ...ir.lazy import revive
 from ...ir.logs import logged
-from ...ir.program import Program, prune
+from ...ir.program import Program
 from ...ir.read import program_of
 from ...ir.types import cast, is_differentiable
 from ..builders import derived_from
@@ -67,14 +68,19 @@ def traced_apart(site: Site, function: Callable[..., Any], operands: Sequence[An
     return out_trees[0].unflatten(_evaluate(site, *traced, operands, *tracers.values()))
 
 
-def add_tangents(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
-    return [total(terms) if (terms := jax.tree.leaves(pair)) else None for pair in zip(first, second)]
+def plus_body(
+    pushed: Sequence[Any], body: Pushforward | None, varied: Sequence[bool], primals: Any, tangents: Any
+) -> Sequence[Any]:
+    """A rule's ``pushed`` tangents, plus those that the ``body``, if any, gives from the ``varied`` operands."""
+    if body is None:
+        return pushed
+    _, more = body.run(primals, [t if flag else None for t, flag in zip(tangents, varied)])
+    return [total(terms) if (terms := jax.tree.leaves(pair)) else None for pair in zip(pushed, more)]
 
 
 def closure_pushforward(site: Site, body: Program, in_closure: Sequence[bool]) -> Pushforward:
     """The derivative by what a function closes over. It runs beside the rule, so leaves out what effects it can."""
-    quiet = Program(body.inputs, prune(body.ops, body.outputs, keep_effects=False), body.outputs)
-    return site.pushforward(quiet, in_closure, site.wanted)
+    return site.pushforward(needed_for(body, body.outputs), in_closure, site.wanted)
 
 
 @built_in("forward", "custom_jvp_call")
@@ -93,10 +99,7 @@ def custom_jvp(site: Site) -> Callable[..., Any]:
         results = _evaluate(site, jaxpr, consts, primals, *primals[count:], *given)
         outputs, nonzero = results[: len(out_is_zero)], iter(results[len(out_is_zero) :])
         pushed = [None if zero else next(nonzero) for zero in out_is_zero]
-        if body is not None:
-            _, more = body.run(primals, [t if flag else None for t, flag in zip(tangents, in_closure)])
-            pushed = add_tangents(pushed, more)
-        return outputs, pushed
+        return outputs, plus_body(pushed, body, in_closure, primals, tangents)
 
     return rule
 

@@ -20,7 +20,7 @@ from ...ir.program import Program
 from ...ir.stage import stage
 from ...ir.types import is_differentiable
 from ..builders import derived_from
-from .custom import add_tangents, as_dtype, closure_pushforward, require_constant_closure, traced_apart
+from .custom import as_dtype, closure_pushforward, plus_body, require_constant_closure, traced_apart
 
 
 def _body(site: Site) -> Program:
@@ -86,10 +86,7 @@ def hi_primitive_jvp(site: Site) -> Callable[..., Any] | None:
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         outputs, pushed = traced_apart(site, jvp, primals, primals, tangents)
-        if body is not None:
-            _, more = body.run(primals, [t if flag else None for t, flag in zip(tangents, in_closure)])
-            pushed = add_tangents(pushed, more)
-        return outputs, pushed
+        return outputs, plus_body(pushed, body, in_closure, primals, tangents)
 
     pushforward = _if_implemented(contract.trace_forward_rule, rule, site)
     return None if pushforward is None else pushforward.as_rule()

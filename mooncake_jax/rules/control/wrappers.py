@@ -16,7 +16,7 @@ from ...ir.read import program_of
 from ...ir.refs import final_contents
 from ...ir.stage import stage
 from ..builders import derived_from, through
-from .custom import add_tangents, as_dtype, call_backward
+from .custom import as_dtype, call_backward, plus_body
 
 # These say something about the function that need not hold for its derivative, which is therefore its body's.
 _TRANSPARENT = ("composite", "custom_partitioning", "program_order", "remat_opt", "run_state", "xla_metadata_call")
@@ -143,13 +143,11 @@ def linear_call_forward(site: Site) -> Callable[..., Any]:
     body = site.pushforward(_body(site.op), varied, site.wanted) if any(varied) else None
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        pushed = [None] * len(site.wanted)
+        pushed: Sequence[Any] = [None] * len(site.wanted)
         if any(site.active[count:]):
             given = [zero_tangent(aval) if t is None else t for t, aval in zip(tangents[count:], site.avals[count:])]
             pushed = site.bind(*primals[:count], *given)
-        if body is not None:
-            _, more = body.run(primals, [t if flag else None for t, flag in zip(tangents, varied)])
-            pushed = add_tangents(pushed, more)
+        pushed = plus_body(pushed, body, varied, primals, tangents)
         return site.bind(*primals), pushed
 
     return rule

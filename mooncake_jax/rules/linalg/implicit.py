@@ -27,11 +27,7 @@ from .iterative import derivative_solvers
 from .solver_settings import Settings, settings_of
 
 
-def operand_groups(op: Op, operands: Sequence[Any]) -> list[Sequence[Any]]:
-    return _split(op.params, operands)
-
-
-def _split(params: Any, operands: Sequence[Any]) -> list[Sequence[Any]]:
+def operand_groups(params: Any, operands: Sequence[Any]) -> list[Sequence[Any]]:
     ends = [0, *itertools.accumulate(params["const_lengths"]), len(operands)]
     return [operands[start:end] for start, end in itertools.pairwise(ends)]
 
@@ -40,7 +36,7 @@ def _dependencies(op: Op, context: Context) -> list[int]:
     positions = range(len(op.inputs))
     if context.linear:  # whatever a tangent reaches must be followed, so that it can be refused
         return [bits(True for _ in positions)] * len(op.outputs)
-    operator, *_, b = operand_groups(op, positions)
+    operator, *_, b = operand_groups(op.params, positions)
     return [bits(i in operator or i in b for i in positions)] * len(b) + [0] * (len(op.outputs) - len(b))
 
 
@@ -49,18 +45,18 @@ def _matvec(site: Site) -> Program:
 
 
 def _settings(site: Site) -> Settings | None:
-    return settings_of(site.params["jaxprs"], len(operand_groups(site.op, site.active)[-1]))
+    return settings_of(site.params["jaxprs"], len(operand_groups(site.params, site.active)[-1]))
 
 
 def _for_derivatives(site: Site, args: Sequence[Any]) -> tuple[Sequence[Any], Any]:
     """The constants and the parameters with which to solve for a tangent."""
-    groups, settings = operand_groups(site.op, args), _settings(site)
+    groups, settings = operand_groups(site.params, args), _settings(site)
     return (args[: -len(groups[-1])], site.params) if settings is None else derivative_solvers(site, settings, groups)
 
 
 def _is_linear(site: Site) -> bool:
     """Whether the tangent reaches only ``b``, or also the start and the threshold of an iteration on it."""
-    matvec, vecmat, solve, transpose_solve, b = operand_groups(site.op, site.active)
+    matvec, vecmat, solve, transpose_solve, b = operand_groups(site.params, site.active)
     settings = _settings(site)
     read = [*solve, *transpose_solve] if settings is None else [solve[index] for index in settings.reads]
     return not any([*matvec, *vecmat, *read, *site.wanted[len(b) :]])
@@ -68,13 +64,13 @@ def _is_linear(site: Site) -> bool:
 
 @built_in("forward", "custom_linear_solve", dependencies=_dependencies)
 def linear_solve_forward(site: Site) -> Callable[..., Any]:
-    moving, *_, b_active = operand_groups(site.op, site.active)
+    moving, *_, b_active = operand_groups(site.params, site.active)
     count = len(b_active)
     matvec = site.pushforward(_matvec(site), [*moving, *[False] * count], [True] * count)
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         results = site.bind(*primals)
-        d_operator, *_, db = operand_groups(site.op, tangents)
+        d_operator, *_, db = operand_groups(site.params, tangents)
         _, moved = matvec.run([*primals[: len(moving)], *results[:count]], d_operator)
         db = [zero_tangent(aval) if t is None else t for t, aval in zip(db, site.avals[-count:])]
         rhs = [t if change is None else t - change for t, change in zip(db, moved)]
@@ -87,7 +83,7 @@ def linear_solve_forward(site: Site) -> Callable[..., Any]:
 
 @built_in("reverse", "custom_linear_solve", masks=True, dependencies=_dependencies)
 def linear_solve_reverse(site: Site) -> Callable[..., Any]:
-    moving, *_, b_active = operand_groups(site.op, site.active)
+    moving, *_, b_active = operand_groups(site.params, site.active)
     count = len(b_active)
     if site.context.linear and not _is_linear(site):
         raise contract.not_linear(site)
@@ -125,7 +121,7 @@ def _solve_transposed(site: Site, args: Sequence[Any], rhs: Sequence[Any]) -> Se
     if is_positive_solve(site.op) and jnp.iscomplexobj(rhs[0]):  # it is declared symmetric, but is Hermitian
         return [jnp.conj(site.bind(*_compat.match_varying_axes(*args[:-1], jnp.conj(rhs[0])))[0])]
     consts, params = _for_derivatives(site, args)
-    matvec, vecmat, solve, transpose_solve, _ = _split(params, consts)
+    matvec, vecmat, solve, transpose_solve, _ = operand_groups(params, consts)
     operands = _compat.match_varying_axes(*vecmat, *matvec, *transpose_solve, *solve, *rhs)
     transposed = {name: params[name].transpose() for name in ("const_lengths", "jaxprs")}
     return site.op.eqn.primitive.bind(*operands, **transposed)[: len(rhs)]

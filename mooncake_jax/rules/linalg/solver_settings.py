@@ -11,6 +11,7 @@ from ... import _compat
 from ...ir.graph import Graph
 from ...ir.program import Atom, Op, Program, Var, dependents, free_variables, prune, splice
 from ...ir.read import program_of
+from ...ir.structure import behind
 
 _METHODS = {
     "scipy/sparse/linalg.py:_cg_solve": "cg",
@@ -123,9 +124,7 @@ class _Reader:
         )
 
     def _behind(self, atom: Atom) -> Atom:
-        while (op := self.graph.producer(atom, "convert_element_type", "broadcast_in_dim", "pvary")) is not None:
-            atom = op.inputs[0]
-        return atom
+        return behind(atom, self.graph, "convert_element_type", "broadcast_in_dim", "pvary")
 
     def _made_by(self, atom: Atom, name: str) -> Op:
         op = self.graph.producer(self._behind(atom), name)
