@@ -15,21 +15,17 @@ The function is continuous there, so within rounding of the kink either slope is
 import dataclasses
 from collections.abc import Collection, Iterable, Sequence
 
+from .nests import bodies_of
 from .program import Atom, Op, Program, Var, dependents
-from .read import inner_programs
 from .traits import COMPARISONS, DISCONTINUOUS, EXACT, MOVES, PRODUCTS, SUMS, is_cheap_elementwise
 from .types import is_float
-
-
-def _bodies(op: Op) -> list[Program]:
-    return inner_programs(op) if op.body is None else [op.body]
 
 
 def _rounds(op: Op) -> bool:
     if not any(map(is_float, op.outputs)):
         return False
     if op.body is not None or op.has_jaxprs:
-        return any(_rounds(inner) for body in _bodies(op) for inner in body.ops)
+        return any(_rounds(inner) for body in bodies_of(op) for inner in body.ops)
     if op.name == "convert_element_type":  # XLA may leave out a narrowing, if the result is widened again
         return is_float(op.inputs[0]) and op.outputs[0].aval.dtype.itemsize < op.inputs[0].aval.dtype.itemsize
     return op.name not in EXACT
@@ -41,7 +37,7 @@ def _is_discrete(op: Op) -> bool:
         is_itself = op.name in COMPARISONS and op.inputs[0] is op.inputs[1]  # a test for NaN
         is_rounded = op.name in DISCONTINUOUS or not all(map(is_float, op.outputs))
         return is_rounded and not is_itself and op.name != "is_finite" and any(map(is_float, op.inputs))
-    return any(map(_has_discrete_op, _bodies(op)))
+    return any(map(_has_discrete_op, bodies_of(op)))
 
 
 def _has_discrete_op(program: Program) -> bool:
@@ -115,7 +111,7 @@ def _softmax_weights(program: Program) -> set[Atom]:
             summed.update(op.inputs)
     weights: set[Atom] = set()
     for op in program.ops:
-        is_softmax = any({"exp", "reduce_sum"} <= {inner.name for inner in body.ops} for body in _bodies(op))
+        is_softmax = any({"exp", "reduce_sum"} <= {inner.name for inner in body.ops} for body in bodies_of(op))
         is_derived = not weights.isdisjoint(op.inputs) and (op.name == "div" or op.name in MOVES)
         if is_softmax or is_derived or (op.name == "exp" and op.outputs[0] in summed):
             weights.update(op.outputs)

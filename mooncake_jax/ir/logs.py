@@ -14,9 +14,10 @@ from jax.interpreters import ad, batching, mlir
 
 from .. import _compat
 from ..errors import MissingRuleError
+from .nests import bodies_of
 from .program import Atom, Const, Op, Program
-from .read import CALLS, program_of
-from .scans import scan
+from .read import CALLS
+from .scans import rescanned
 
 Logs = dict[str, Any]
 
@@ -69,12 +70,8 @@ def run_with_logs(program: Program, args: Sequence[Any]) -> tuple[list[Any], Log
     return [read(atom) for atom in program.outputs], logs
 
 
-def _bodies(op: Op) -> list[Program]:
-    return [op.body] if op.body is not None else [program_of(jaxpr) for jaxpr in _compat.inner_jaxprs(op)]
-
-
 def _has_logs(op: Op) -> bool:
-    return op.name == _log_p.name or any(map(_holds_logs, _bodies(op)))
+    return op.name == _log_p.name or any(map(_holds_logs, bodies_of(op)))
 
 
 def _holds_logs(program: Program) -> bool:
@@ -87,7 +84,7 @@ def _run_op(op: Op, operands: Sequence[Any]) -> tuple[Sequence[Any], Logs]:
     if op.name == _log_p.name:
         return operands[: op.params["count"]], op.params["tree"].unflatten(operands[op.params["count"] :])
     if op.body is not None or op.name in (*CALLS, "remat2"):
-        return run_with_logs(_bodies(op)[0], operands)
+        return run_with_logs(bodies_of(op)[0], operands)
     if op.name not in _HOLDERS:
         raise MissingRuleError(
             f"with_logs cannot bring a backward rule's logs out of a {op.name}. Have the rule write them to a Ref."
@@ -96,19 +93,11 @@ def _run_op(op: Op, operands: Sequence[Any]) -> tuple[Sequence[Any], Logs]:
 
 
 def _scan(op: Op, *operands: Any) -> tuple[Sequence[Any], Logs]:
-    (body,), (fixed, count) = _bodies(op), _compat.scan_counts(op.params)
-
-    def step(carry: Sequence[Any], rows: Sequence[Any]) -> Any:
-        results, logs = run_with_logs(body, [*operands[:fixed], *carry, *rows])
-        return results[:count], (results[count:], logs)
-
-    options = {name: op.params[name] for name in ("length", "reverse", "unroll")}
-    carry, (ys, logs) = scan(step, list(operands[fixed : fixed + count]), operands[fixed + count :], **options)
-    return [*carry, *ys], logs
+    return rescanned(op.params, lambda *values: run_with_logs(bodies_of(op)[0], values), operands)
 
 
 def _cond(op: Op, index: Any, *operands: Any) -> tuple[Sequence[Any], Logs]:
-    runs = [functools.partial(run_with_logs, body, operands) for body in _bodies(op)]
+    runs = [functools.partial(run_with_logs, body, operands) for body in bodies_of(op)]
     types = [jax.tree.map(lambda x: x.update(weak_type=False), jax.eval_shape(run)[1]) for run in runs]
     # What the branches do not all log alike gets a place for each branch.
     uneven = {key for logs in types for key in logs if any(other.get(key) != logs[key] for other in types)}
@@ -130,7 +119,7 @@ def _shard_map(op: Op, *operands: Any) -> tuple[Sequence[Any], Logs]:
     axes = tuple(axis for axis in op.params["mesh"].axis_names if axis in op.params["newly_manual_axes"])
 
     def local(*shards: Any) -> tuple[list[Any], Logs]:
-        results, logs = run_with_logs(_bodies(op)[0], shards)
+        results, logs = run_with_logs(bodies_of(op)[0], shards)
         return results, jax.tree.map(jax.numpy.atleast_1d, logs)
 
     specs = tuple(op.params["in_specs"]), (list(op.params["out_specs"]), jax.P(axes))

@@ -17,7 +17,7 @@ from .. import _compat
 from .program import Op, Program
 from .read import CALLS, callee, inner_programs, program_of
 from .rewriter import staged_for
-from .scans import scan
+from .scans import rescanned
 from .traits import LOOPS
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ class Nest:
         if op.name == "scan":
             consts, carried = _compat.scan_counts(op.params)
             carry = range(consts, consts + carried)
-            return Nest(inner_programs(op), functools.partial(_scan, op, carry), 0, carry, op.params["length"])
+            return Nest(inner_programs(op), functools.partial(_scan, op), 0, carry, op.params["length"])
         if op.name == "while" and not op.params["cond_jaxpr"].out_avals[0].shape:
             body = program_of(op.params["body_jaxpr"])
             carry = range(op.params["body_nconsts"], len(body.inputs))
@@ -68,14 +68,8 @@ def _cond(op: Op, bodies: Sequence[Program], index: Any, *args: Any) -> Sequence
     return _compat.switch(index, branches, op.params.get("branches_platforms"))
 
 
-def _scan(op: Op, carry: range, bodies: Sequence[Program], *args: Any) -> Sequence[Any]:
-    def step(state: Sequence[Any], xs: Sequence[Any]) -> Any:
-        results = bodies[0].run(*args[: carry.start], *state, *xs)
-        return results[: len(carry)], results[len(carry) :]
-
-    options = {name: op.params[name] for name in ("length", "reverse", "unroll")}
-    state, ys = scan(step, list(args[carry.start : carry.stop]), args[carry.stop :], **options)
-    return [*state, *ys]
+def _scan(op: Op, bodies: Sequence[Program], *args: Any) -> Sequence[Any]:
+    return rescanned(op.params, lambda *values: (bodies[0].run(*values), None), args)[0]
 
 
 def _while(op: Op, bodies: Sequence[Program], *args: Any) -> Sequence[Any]:
@@ -86,6 +80,11 @@ def _while(op: Op, bodies: Sequence[Program], *args: Any) -> Sequence[Any]:
         return test.run(*args[:first], *map(in_dtype_of, state, test.in_avals[first:]))[0]
 
     return lax.while_loop(goes_on, lambda state: bodies[0].run(*args[first:second], *state), list(args[second:]))
+
+
+def bodies_of(op: Op) -> list[Program]:
+    """The program that a fused op stands for, or else those in its parameters."""
+    return inner_programs(op) if op.body is None else [op.body]
 
 
 def in_dtype_of(value: Any, aval: Any) -> Any:

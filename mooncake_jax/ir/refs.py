@@ -15,7 +15,7 @@ from jax import lax
 from .. import _compat
 from .._compat import Eqn, Jaxpr
 from ..errors import MissingRuleError
-from .scans import scan
+from .scans import scan_like
 
 
 @dataclasses.dataclass(eq=False)
@@ -247,8 +247,7 @@ def _scan(eqn: Eqn, *args: Any) -> Sequence[Any]:
         results = _evaluate(body, [*consts, *carry[0], *pieces])
         return (results[:count], _contents(shared)), (results[count:], _changes(pieces))
 
-    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    (state, contents), (ys, changes) = scan(step, (list(start), _contents(shared)), _wholes(xs, body), **options)
+    (state, contents), (ys, changes) = scan_like(eqn.params, step, (list(start), _contents(shared)), _wholes(xs, body))
     _fill(shared, contents)
     _commit(xs, changes)
     return [*state, *ys]

@@ -19,7 +19,7 @@ from ... import _compat
 from ...ir.loops import Loop
 from ...ir.program import Atom, Const, Op, Program
 from ...ir.read import CALLS, inner_programs, program_of
-from ...ir.scans import scan
+from ...ir.scans import rescanned
 from ...ir.stage import stage
 from ...ir.traits import CHECKPOINTS, LOOPS
 from .divergence import Axes, divergent_axes
@@ -99,15 +99,9 @@ def retyped(axes: Axes, op: Op, *args: Any) -> Sequence[Any]:
         test, body = (functools.partial(_replay, axes, program, *consts) for program in (loop.test, loop.body))
         return lax.while_loop(lambda state: test(*state)[0], lambda state: body(*state), varying(axes, carry))
     if op.name == "scan":
-        first, count = _compat.scan_counts(params)
-
-        def step(state: Sequence[Any], row: Sequence[Any]) -> Any:
-            results = replay(params["jaxpr"], *args[:first])(*state, *row)
-            return results[:count], results[count:]
-
-        options = {name: params[name] for name in ("length", "reverse", "unroll")}
-        state, rows = scan(step, varying(axes, args[first : first + count]), args[first + count :], **options)
-        return [*state, *rows]
+        consts, carry, xs = Loop.of(op).split(args)
+        step = replay(params["jaxpr"])
+        return rescanned(params, lambda *values: (step(*values), None), [*consts, *varying(axes, carry), *xs])[0]
     if op.name in CHECKPOINTS:
         return jax.checkpoint(replay(params["jaxpr"]), policy=params["policy"])(*args)
     if op.name in CALLS:

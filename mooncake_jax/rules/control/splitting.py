@@ -22,7 +22,7 @@ from ...ir.loops import Loop
 from ...ir.nests import inside_mesh, numbered
 from ...ir.program import Atom, Op, Program, Var, free_variables, rename, splice
 from ...ir.read import CALLS, callee, program_of
-from ...ir.scans import scan
+from ...ir.scans import scan_like
 from ...ir.stage import stage
 from ...ir.types import is_differentiable, placeholder
 from .divergence import divergent_axes
@@ -135,7 +135,6 @@ class Splitter:
             return None
         carried = list(compress(loop.carried, wanted))
         reads = sorted({*inner.reads, *carried})
-        options = {name: op.params[name] for name in ("length", "reverse", "unroll")}
 
         def first(*args: Any) -> list[Any]:
             consts, start, xs = loop.split(args)
@@ -144,7 +143,7 @@ class Splitter:
                 results = inner.first.run(*consts, *carry, *row)
                 return results[: loop.carry_count], results[loop.carry_count :]
 
-            return jax.tree.leaves(scan(step, start, xs, **options))
+            return jax.tree.leaves(scan_like(op.params, step, start, xs))
 
         def replay(*args: Any) -> list[Any]:
             inputs = dict(zip(reads, args))
@@ -154,7 +153,7 @@ class Splitter:
                 return results[: len(carried)], results[len(carried) :]
 
             xs = {index: x for index, x in inputs.items() if index >= loop.carried.stop}
-            end, stacks = scan(step, [inputs[index] for index in carried], (xs, args[len(reads) :]), **options)
+            end, stacks = scan_like(op.params, step, [inputs[index] for index in carried], (xs, args[len(reads) :]))
             return [*compress(end, compress(used, wanted)), *stacks]
 
         return _staged(op, first, replay, reads)
