@@ -3,7 +3,10 @@
 Each axis has a label, or ``None``. An axis of size 1 has none, nor has one that an op makes, cuts or reverses.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
 
 from .program import Atom, Op, Program
 from .read import CALLS, callee, program_of
@@ -15,8 +18,26 @@ Labels = tuple[Hashable, ...]
 REARRANGING = VIEWS | {"slice", "rev", "pad"}
 
 
-def labelled(atom: Atom, labels: Sequence[Hashable]) -> Labels:
+def labelled(atom: Atom, labels: Iterable[Any]) -> tuple[Any, ...]:
     return tuple(None if size == 1 else label for size, label in zip(atom.aval.shape, labels))
+
+
+def before_view(op: Op, labels: Sequence[Any]) -> tuple[Any, ...] | None:
+    """The labels of the operand of one of the ``VIEWS`` or a copy, from those of all the result's long axes.
+
+    ``None`` for a reshape that does more than add and remove axes of size 1.
+    """
+    x = op.inputs[0]
+    if len(op.inputs) > 1 or (op.name == "reshape" and op.params["dimensions"] is not None):
+        return None
+    if op.name == "broadcast_in_dim":
+        return labelled(x, [labels[axis] for axis in op.params["broadcast_dimensions"]])
+    if op.name == "transpose":
+        return labelled(x, [labels[axis] for axis in np.argsort(op.params["permutation"])])
+    if [size for size in x.aval.shape if size != 1] != [size for size in op.outputs[0].aval.shape if size != 1]:
+        return None
+    kept = (label for label in labels if label is not None)
+    return tuple(None if size == 1 else next(kept) for size in x.aval.shape)
 
 
 def body_of(op: Op) -> Program | None:

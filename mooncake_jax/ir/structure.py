@@ -86,6 +86,14 @@ def axes_in_result(body: Program, operand: Atom) -> Sequence[int] | None:
     return places.get(body.outputs[0])
 
 
+def placed(x: Any, axes: Sequence[int | None], rank: int) -> Any:
+    """``x`` with its axes at ``axes`` among ``rank``, and size 1 elsewhere. ``None`` drops an axis of size 1."""
+    kept = [axis for axis in axes if axis is not None]
+    x = lax.squeeze(x, [index for index, axis in enumerate(axes) if axis is None])
+    x = lax.transpose(x, np.argsort(kept).tolist())
+    return lax.expand_dims(x, [axis for axis in range(rank) if axis not in kept])
+
+
 def on_aligned_operands(op: Op, function: Callable[..., Any]) -> Rewrite | None:
     """Rewrite a call of an elementwise ``custom_jvp`` function as ``function`` of operands with the result's rank.
 
@@ -96,11 +104,7 @@ def on_aligned_operands(op: Op, function: Callable[..., Any]) -> Rewrite | None:
     places = [axes for var in body.inputs[count:] if (axes := axes_in_result(body, var)) is not None]
     if count + len(places) < len(op.inputs):
         return None
-
-    def align(x: Any, axes: Sequence[int]) -> Any:
-        return lax.expand_dims(lax.transpose(x, np.argsort(axes).tolist()), [i for i in range(rank) if i not in axes])
-
-    return Rewrite(op.inputs[count:], lambda *xs: function(*map(align, xs, places)))
+    return Rewrite(op.inputs[count:], lambda *xs: function(*(placed(x, axes, rank) for x, axes in zip(xs, places))))
 
 
 def replayed_on_aligned(op: Op) -> Callable[[Any], Any]:

@@ -16,9 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .axes import before_view
 from .graph import Graph
 from .program import Atom, Op
-from .traits import SELECTS
+from .traits import SELECTS, VIEWS
 from .types import vary_like
 
 Axes = Sequence[int | None]
@@ -56,19 +57,10 @@ class View:
         return view
 
     def _before(self, op: Op) -> View | None:
-        if len(op.inputs) != 1:
-            return None
-        (atom,) = op.inputs
-        if op.name == "broadcast_in_dim":
-            return View.of(atom, [self.axes[axis] for axis in op.params["broadcast_dimensions"]])
-        if op.name == "transpose":
-            return View.of(atom, [self.axes[axis] for axis in np.argsort(op.params["permutation"])])
-        if op.name == "convert_element_type" and atom.aval.dtype == self.atom.aval.dtype:
-            return View(atom, self.axes)
-        if op.name in ("squeeze", "copy", "pvary") or (op.name == "reshape" and _keeps_long_axes(op)):
-            following = (axis for axis in self.axes if axis is not None)
-            return View(atom, tuple(None if n == 1 else next(following) for n in atom.aval.shape))
-        return None
+        if op.name == "convert_element_type" and op.inputs[0].aval.dtype == self.atom.aval.dtype:
+            return View(op.inputs[0], self.axes)
+        axes = before_view(op, self.axes) if op.name in (*VIEWS, "copy", "pvary") else None
+        return None if axes is None else View(op.inputs[0], axes)
 
     def constant(self, graph: Graph, order: Axes, most_elements: int = 2**22) -> np.ndarray | None:
         """Its value, arranged in ``order``, if that is known when the derivative is built."""
@@ -84,11 +76,6 @@ class View:
         source = self.source(graph)
         value = None if source.span else source.constant(graph, ())
         return None if value is None else value.item()
-
-
-def _keeps_long_axes(reshape: Op) -> bool:
-    before, after = ([n for n in atom.aval.shape if n != 1] for atom in (*reshape.inputs, *reshape.outputs))
-    return before == after and reshape.params["dimensions"] is None
 
 
 def arrange(array: Any, axes: Axes, order: Axes) -> Any:

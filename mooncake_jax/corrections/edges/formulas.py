@@ -11,15 +11,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from ... import _compat
 from ...ad.registry import has_user_rule
+from ...ir.axes import before_view, labelled
 from ...ir.graph import Graph
 from ...ir.program import Atom, Const, Op
 from ...ir.read import program_of
 from ...ir.rewriter import Rewrite
-from ...ir.structure import axes_in_result
+from ...ir.structure import axes_in_result, placed
 from ...ir.types import vary_like
 from ..norms import scaled_hypot
 from .operations import function_of
@@ -55,7 +55,7 @@ class Formula:
         self._read: dict[Any, Node] = {}
         self._alike: dict[Any, list[Node]] = collections.defaultdict(list)
         (result,) = op.outputs
-        self.result = self._node(result, _without_ones(range(-result.aval.ndim, 0), result), None)
+        self.result = self._node(result, labelled(result, range(-result.aval.ndim, 0)), None)
 
     @property
     def tolerance(self) -> float:
@@ -91,9 +91,8 @@ class Formula:
                 continue
             if op in names or name is None or has_user_rule(op, self._graph.context.config):
                 continue
-            if (
-                name != "select_n" or scaled_hypot.match(op, self._graph) is None
-            ):  # which has a rule, if it is left whole
+            # A `hypot` has a rule, if it is left whole.
+            if name != "select_n" or scaled_hypot.match(op, self._graph) is None:
                 names[op] = name
                 queue.extend(filter(None, map(self._graph.producer, op.inputs)))
         return names
@@ -113,7 +112,7 @@ class Formula:
             if (number := _finite_number(atom)) is not None:
                 node.name, node.detail = "number", number
         elif name in UNCHANGED:
-            if (moved := _through_view(op, places)) is not None:
+            if (moved := before_view(op, places)) is not None:
                 return self._node(op.inputs[0], moved, summed)
         elif name == "reduce_sum":
             if summed is None and is_active and jnp.issubdtype(atom.aval.dtype, jnp.floating):
@@ -175,11 +174,8 @@ class Formula:
 
 def arrange(x: Any, places: Places) -> Any:
     """``x`` with its axes in these places."""
-    kept = [place for place in places if place is not None]
-    x = lax.squeeze(jnp.asarray(x), [axis for axis, place in enumerate(places) if place is None])
-    rank = -min(kept, default=0)
-    x = lax.transpose(x, np.argsort(kept).tolist())
-    return lax.expand_dims(x, [axis for axis in range(rank) if axis - rank not in kept])
+    rank = -min((place for place in places if place is not None), default=0)
+    return placed(jnp.asarray(x), [None if place is None else rank + place for place in places], rank)
 
 
 def _finite_number(atom: Atom) -> float | None:
@@ -187,24 +183,6 @@ def _finite_number(atom: Atom) -> float | None:
         return None
     value = np.asarray(atom.value).item()
     return float(value) if isinstance(value, (int, float)) and math.isfinite(value) else None
-
-
-def _without_ones(places: Any, atom: Atom) -> Places:
-    return tuple(None if size == 1 else place for place, size in zip(places, atom.aval.shape))
-
-
-def _through_view(op: Op, places: Places) -> Places | None:
-    x = op.inputs[0]
-    if len(op.inputs) > 1 or op.params.get("dimensions" if op.name == "reshape" else "") is not None:
-        return None
-    if op.name == "broadcast_in_dim":
-        return _without_ones([places[axis] for axis in op.params["broadcast_dimensions"]], x)
-    if op.name == "transpose":
-        return tuple(places[axis] for axis in np.argsort(op.params["permutation"]))
-    if [size for size in x.aval.shape if size != 1] != [size for size in op.outputs[0].aval.shape if size != 1]:
-        return None
-    kept = (place for place in places if place is not None)
-    return tuple(None if size == 1 else next(kept) for size in x.aval.shape)
 
 
 def _summed_places(op: Op, places: Places, rank: int) -> tuple[tuple[int, ...], list[Places]]:
@@ -217,15 +195,15 @@ def _summed_places(op: Op, places: Places, rank: int) -> tuple[tuple[int, ...], 
     each = []
     for x, removed, others in zip(op.inputs, summed, kept):
         by_axis = dict(zip([*removed, *others], [*range(-len(removed) - rank, -rank), *places]))
-        each.append(_without_ones([by_axis[axis] for axis in range(x.aval.ndim)], x))
+        each.append(labelled(x, [by_axis[axis] for axis in range(x.aval.ndim)]))
     return tuple(op.inputs[0].aval.shape[axis] for axis in summed[0]), each
 
 
 def _operand_places(op: Op, places: Places) -> list[Places] | None:
     if op.name != "custom_jvp_call":
-        return [_without_ones(places, atom) for atom in op.inputs]
+        return [labelled(atom, places) for atom in op.inputs]
     body = program_of(op.params["call_jaxpr"])
     each = [axes for var in body.inputs if (axes := axes_in_result(body, var)) is not None]
     if len(each) < len(op.inputs):
         return None
-    return [_without_ones([places[axis] for axis in axes], atom) for axes, atom in zip(each, op.inputs)]
+    return [labelled(atom, [places[axis] for axis in axes]) for axes, atom in zip(each, op.inputs)]

@@ -10,14 +10,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from ... import _compat
 from ...ir import traits
+from ...ir.axes import before_view
 from ...ir.graph import Graph
 from ...ir.program import Atom, Const, Op, Program
 from ...ir.read import CALLS, callee, program_of
 from ...ir.stage import stage
+from ...ir.structure import placed
 
 Axes = tuple[int | None, ...]
 
@@ -99,15 +100,9 @@ class Node:
         if not op.inputs:
             return None
         x = op.inputs[0]
-        if op.name == "broadcast_in_dim":
-            return self.at(x, axes and [axes[axis] for axis in op.params["broadcast_dimensions"]])
-        if op.name == "transpose":
-            return self.at(x, axes and [axes[axis] for axis in np.argsort(op.params["permutation"])])
-        if op.name in ("squeeze", "reshape") and op.params.get("dimensions" if op.name == "reshape" else "") is None:
-            if [size for size in x.aval.shape if size != 1] != [size for size in self.atom.aval.shape if size != 1]:
-                return None
-            kept = iter(axis for axis in axes or () if axis is not None)
-            return self.at(x, None if axes is None else [None if size == 1 else next(kept) for size in x.aval.shape])
+        if op.name in traits.VIEWS:
+            moved = before_view(op, range(self.atom.aval.ndim) if axes is None else axes)
+            return None if moved is None else self.at(x, None if axes is None else moved)
         if op.name == "convert_element_type" and (dtype := self.atom.aval.dtype) != x.aval.dtype:
             earlier = self.at(x, axes).source()
             keeps_value = jnp.issubdtype(dtype, jnp.inexact) or not jnp.issubdtype(x.aval.dtype, jnp.inexact)
@@ -123,10 +118,7 @@ class Node:
     def aligned(self, value: Any, rank: int) -> Any:
         """This node's ``value``, ready to broadcast against the result, which has this rank."""
         axes: Any = self.axes
-        kept = [axis for axis in axes if axis is not None]
-        value = lax.squeeze(value, [index for index, axis in enumerate(axes) if axis is None])
-        value = lax.transpose(value, np.argsort(kept).tolist())
-        return lax.expand_dims(value, [axis for axis in range(rank) if axis not in kept]) if kept else value
+        return placed(value, axes, rank if any(axis is not None for axis in axes) else 0)
 
 
 def _unguarded(node: Node) -> list[Node]:
@@ -222,8 +214,8 @@ def _common_argument(uses: set[Node]) -> Node | None:
         return next(iter(uses))
     chains = [{earlier.atom: earlier for earlier in _unguarded(node)} for node in uses]
     atom = next((atom for atom in chains[0] if all(atom in chain for chain in chains)), None)
-    placed = {chain[atom] for chain in chains if chain[atom].axes is not None} if atom else set()
-    return placed.pop() if len(placed) == 1 else None
+    lined_up = {chain[atom] for chain in chains if chain[atom].axes is not None} if atom else set()
+    return lined_up.pop() if len(lined_up) == 1 else None
 
 
 def _is_same_constant(first: Atom, second: Atom) -> bool:
