@@ -65,48 +65,33 @@ def _log_ndtr_slope(x: Any) -> Any:
     return jnp.where(is_far, -x / (1 + normal_tail_series(x, is_far, -1)), library_call)
 
 
+@in_full_precision
 def _erfcx_slope(y: Any, x: Any) -> Any:
     is_far = math.sqrt(2) * x > normal_tail_start(x.dtype)
     peak = 2 / math.sqrt(math.pi)
     return jnp.where(is_far, peak * normal_tail_series(math.sqrt(2) * x, is_far, -1), 2 * x * y - peak)
 
 
+@in_full_precision
 def _dawsn_slope(y: Any, x: Any) -> Any:
     is_far = math.sqrt(2) * abs(x) > normal_tail_start(x.dtype)
     return jnp.where(is_far, -normal_tail_series(math.sqrt(2) * x, is_far, 1), 1 - 2 * x * y)
 
 
-_replace(
-    "scipy/special.py:xlogy",
-    lambda t, _, x, y: t * lax.log(y),
-    lambda t, _, x, y: t * _over(x, y),
-    value=jax_special("xlogy"),
-)
-_replace(
-    "scipy/special.py:xlog1py",
-    lambda t, _, x, y: t * lax.log1p(y),
-    lambda t, _, x, y: t * _over(x, 1 + y),
-    value=jax_special("xlog1py"),
-)
-_replace(
-    "lax/other.py:logaddexp",
-    lambda t, y, a, b: t * _share(a, b, 1),
-    lambda t, y, a, b: t * _share(b, a, 1),
-    value=jnp.logaddexp,
-)
-_replace(
-    "lax/other.py:logaddexp2",
-    lambda t, y, a, b: t * _share(a, b, LN2),
-    lambda t, y, a, b: t * _share(b, a, LN2),
-    value=jnp.logaddexp2,
-)
+def _shares(unit: float) -> tuple[Partial, Partial]:
+    return lambda t, y, a, b: t * _share(a, b, unit), lambda t, y, a, b: t * _share(b, a, unit)
+
+
+_XLOGY = lambda t, _, x, y: t * lax.log(y), lambda t, _, x, y: t * _over(x, y)
+_XLOG1PY = lambda t, _, x, y: t * lax.log1p(y), lambda t, _, x, y: t * _over(x, 1 + y)
+
+_replace("scipy/special.py:xlogy", *_XLOGY, value=jax_special("xlogy"))
+_replace("scipy/special.py:xlog1py", *_XLOG1PY, value=jax_special("xlog1py"))
+_replace("lax/other.py:logaddexp", *_shares(1), value=jnp.logaddexp)
+_replace("lax/other.py:logaddexp2", *_shares(LN2), value=jnp.logaddexp2)
 _replace("scipy/special.py:log_ndtr", lambda t, y, x: t * _log_ndtr_slope(x))
-_replace(
-    "scipy/special.py:_erfcx", lambda t, y, x: t * in_full_precision(_erfcx_slope)(y, x), value=jax_special("erfcx")
-)
-_replace(
-    "scipy/special.py:_dawsn", lambda t, y, x: t * in_full_precision(_dawsn_slope)(y, x), value=jax_special("dawsn")
-)
+_replace("scipy/special.py:_erfcx", lambda t, y, x: t * _erfcx_slope(y, x), value=jax_special("erfcx"))
+_replace("scipy/special.py:_dawsn", lambda t, y, x: t * _dawsn_slope(y, x), value=jax_special("dawsn"))
 
 
 # ---- custom_jvp functions whose bodies, with our rules and the patterns below, do better than their rules

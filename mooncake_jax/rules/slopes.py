@@ -71,23 +71,25 @@ def slope_of(function: Function, index: int) -> Function:
     return slope
 
 
+def differentiated_by(value: Function, slope: Function) -> Function:
+    """The elementwise function ``value``, whose derivative by argument ``index`` is ``slope(index, *args)``."""
+    wrapped = jax.custom_jvp(value)
+
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        given = ((index, t) for index, t in enumerate(tangents) if not isinstance(t, _compat.SymbolicZero))
+        return wrapped(*primals), total([t * slope(index, *primals) for index, t in given])
+
+    wrapped.defjvp(rule, symbolic_zeros=True)
+    return wrapped
+
+
 def by_forward_passes(function: Function) -> Function:
     """An elementwise ``function`` whose derivatives, in either mode and of any order, are found in forward mode.
 
     So a loop inside it is never reversed, and nothing of it is saved but the slope.
     """
-    wrapped = jax.custom_jvp(jax.jit(function))
-
-    @functools.cache
-    def slope(index: int) -> Function:
-        return by_forward_passes(slope_of(function, index))
-
-    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        given = ((index, t) for index, t in enumerate(tangents) if not isinstance(t, _compat.SymbolicZero))
-        return wrapped(*primals), total([t * slope(index)(*primals) for index, t in given])
-
-    wrapped.defjvp(rule, symbolic_zeros=True)
-    return wrapped
+    slope = functools.cache(lambda index: by_forward_passes(slope_of(function, index)))
+    return differentiated_by(jax.jit(function), lambda index, *args: slope(index)(*args))
 
 
 def in_full_precision(function: Function) -> Function:
@@ -97,9 +99,8 @@ def in_full_precision(function: Function) -> Function:
     def widened(*args: Any) -> Any:
         dtype = args[0].dtype
         wide = jnp.float32 if dtype.itemsize < 4 else dtype
-        return function(*_compat.match_varying_axes(*jnp.broadcast_arrays(*(x.astype(wide) for x in args)))).astype(
-            dtype
-        )
+        arrays = jnp.broadcast_arrays(*(x.astype(wide) for x in args))
+        return function(*_compat.match_varying_axes(*arrays)).astype(dtype)
 
     return widened
 
@@ -120,15 +121,8 @@ def zero_with_slope(slope: Function) -> Function:
 
     An integral is so at its start. A plain 0 would lose the mixed derivatives.
     """
-    wrapped = jax.custom_jvp(lambda *args: jnp.zeros_like(args[-1]))
 
-    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        last = len(primals) - 1
-        given = ((index, t) for index, t in enumerate(tangents) if not isinstance(t, _compat.SymbolicZero))
-        terms = [
-            t * (slope if index == last else zero_with_slope(slope_of(slope, index)))(*primals) for index, t in given
-        ]
-        return wrapped(*primals), total(terms)
+    def by(index: int, *args: Any) -> Any:
+        return (slope if index == len(args) - 1 else zero_with_slope(slope_of(slope, index)))(*args)
 
-    wrapped.defjvp(rule, symbolic_zeros=True)
-    return wrapped
+    return differentiated_by(lambda *args: jnp.zeros_like(args[-1]), by)

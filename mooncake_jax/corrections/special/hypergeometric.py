@@ -13,9 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ... import _compat
-from ...ad.define import total
-from ...rules.slopes import Function, jax_special, slope_of, zero_with_no_slope
+from ...rules.slopes import Function, differentiated_by, jax_special, slope_of, zero_with_no_slope
 from .replacing import replace_slopes
 
 _MOST_TERMS = 100_000
@@ -146,19 +144,12 @@ def _derivative(function: Function, by_x: int, by_parameters: tuple[int, ...]) -
         factors = [_product([a + k for a in uppers]) / (lower + k) for k in range(by_x)]
         return _product([*factors, base(*(a + by_x for a in uppers), lower + by_x, x)])
 
-    derivative = jax.custom_jvp(jax.jit(functools.reduce(slope_of, by_parameters, shifted)))
-
     def slope(index: int, *args: Any) -> Any:
         if index == len(args) - 1:
             return _derivative(function, by_x + 1, by_parameters)(*args)
         return _derivative(function, by_x, tuple(sorted((*by_parameters, index))))(*args)
 
-    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        given = ((index, t) for index, t in enumerate(tangents) if not isinstance(t, _compat.SymbolicZero))
-        return derivative(*primals), total([t * slope(index, *primals) for index, t in given])
-
-    derivative.defjvp(rule, symbolic_zeros=True)
-    return derivative
+    return differentiated_by(jax.jit(functools.reduce(slope_of, by_parameters, shifted)), slope)
 
 
 def _replace(name: str, function: Function, parameters: int) -> None:
