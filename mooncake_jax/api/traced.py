@@ -131,15 +131,9 @@ class Traced:
 
 def as_cotangents(cotangents: Sequence[Any], avals: Sequence[_compat.Aval]) -> list[Any]:
     """Cotangents as users get them: zeros for ``None``, and weakly typed where the input is."""
-    return [
-        zero_cotangent(aval) if cotangent is None else arguments.as_result(cotangent, aval)
-        for cotangent, aval in zip(cotangents, avals)
-    ]
+    return [zero_cotangent(aval) if c is None else arguments.as_result(c, aval) for c, aval in zip(cotangents, avals)]
 
 
 def as_tangents(tangents: Sequence[Any], avals: Sequence[_compat.Aval]) -> list[Any]:
     """Tangents as users get them; any beyond ``avals`` belong to the aux and are dropped."""
-    return [
-        zero_tangent(aval) if tangent is None else arguments.as_result(tangent, aval)
-        for tangent, aval in zip(tangents, avals)
-    ]
+    return [zero_tangent(aval) if t is None else arguments.as_result(t, aval) for t, aval in zip(tangents, avals)]

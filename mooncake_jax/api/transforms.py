@@ -65,9 +65,8 @@ def value_and_grad(
                 pulled, logs = run_with_logs(reverse, operands) if with_logs else (reverse.run(*operands), None)
             cotangents = watch.cotangents(adjoint.tree.unflatten(pulled), seeds)
             value, aux = traced.value_and_aux(outputs)
-            gradient = arguments.per_argnums(
-                chosen, traced.in_tree.unflatten(as_cotangents(cotangents, traced.in_avals))
-            )
+            gradients = traced.in_tree.unflatten(as_cotangents(cotangents, traced.in_avals))
+            gradient = arguments.per_argnums(chosen, gradients)
         return (value, aux) if has_aux else value, (gradient, logs) if with_logs else gradient
 
     return wraps(fun, value_and_gradient, "Value and gradient")

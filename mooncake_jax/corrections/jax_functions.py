@@ -211,15 +211,10 @@ def ldexp_of_zero(op: Op, graph: Graph) -> Rewrite | None:
     exponent = operands(operands(scale, graph, "pow")[1], graph, "select_n")[1]
     own, power = operands(exponent, graph, "add")[:2]
     parts = own and graph.producer(behind(own, graph, *_RESHAPES), "custom_jvp_call")
-    if (
-        not parts
-        or jax_function(parts) != "numpy/ufuncs.py:_frexp"
-        or parts.inputs[0] is not behind(x, graph, *_RESHAPES)
-    ):
+    if not parts or jax_function(parts) != "numpy/ufuncs.py:_frexp":
         return None
-    if (unscaled := operands(mantissa, graph, "select_n")[1]) is None or behind(
-        unscaled, graph, *_RESHAPES
-    ) is not parts.outputs[0]:
+    unscaled = operands(mantissa, graph, "select_n")[1]
+    if unscaled is None or [behind(a, graph, *_RESHAPES) for a in (x, unscaled)] != [parts.inputs[0], parts.outputs[0]]:
         return None
 
     def function(power: Any, is_special: Any, scaled: Any, x: Any) -> Any:

@@ -142,9 +142,8 @@ class Tape:
 
         def count(*values: Any) -> Any:
             step = lambda state: (state[0] + 1, body.run(*values[first:second], *state[1]))
-            return lax.while_loop(lambda state: test.run(*values[:first], *state[1])[0], step, (0, [*values[second:]]))[
-                0
-            ]
+            goes_on = lambda state: test.run(*values[:first], *state[1])[0]
+            return lax.while_loop(goes_on, step, (0, [*values[second:]]))[0]
 
         length = int(self.value(self._helper(op, "count", count, args)[0]))
         loop = _Loop(op, body, args[first:second], False)

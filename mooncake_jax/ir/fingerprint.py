@@ -48,16 +48,8 @@ def fingerprint(program: Program, with_rules: bool = True) -> tuple[Hashable, li
     for op in program.ops:
         if op.eqn.effects:
             raise IncomparableError
-        ops.append(
-            (
-                op.eqn.primitive,
-                op.name,
-                op.body,
-                op.eqn.ctx,
-                _parameters(op, with_rules),
-                *map(numbers.__getitem__, op.inputs),
-            )
-        )
+        operands = map(numbers.__getitem__, op.inputs)
+        ops.append((op.eqn.primitive, op.name, op.body, op.eqn.ctx, _parameters(op, with_rules), *operands))
         numbers.update(zip(op.outputs, range(len(numbers), len(numbers) + len(op.outputs))))
     avals = tuple(atom.aval for atom in atoms)
     return (len(consts), avals, tuple(ops), tuple(map(numbers.__getitem__, program.outputs))), consts

@@ -49,11 +49,8 @@ def zeros(aval: Aval) -> Any:
         return np.zeros(aval.shape, jax.dtypes.float0)
     made = _compat.zeros_like_aval(aval)
     # Outside `jax.set_mesh`, the newer JAX leaves out the sharding.
-    if (
-        isinstance(aval, jax.core.ShapedArray)
-        and aval.sharding.mesh.explicit_axes
-        and jax.typeof(made).sharding.mesh.empty
-    ):
+    is_explicit = isinstance(aval, jax.core.ShapedArray) and aval.sharding.mesh.explicit_axes
+    if is_explicit and jax.typeof(made).sharding.mesh.empty:
         return made if _compat.is_top_level() else jax.sharding.reshard(made, aval.sharding)
     return made
 

@@ -194,9 +194,8 @@ def _attend(arrays: _Arrays, values: Array, *, scale: float, is_causal: bool) ->
     mask = None if all(operand is None for operand in operands) else _visible
     scoring = kernels.Scoring(scale, mask, causal=is_causal, zero_if_all_masked=True)
     dropout = () if arrays.kept is None else (arrays.kept, jnp.reshape(arrays.boost, (1, 1, 1, 1)))
-    return kernels.attention(kernels.Inputs(arrays.query, arrays.key, values, arrays.bias, dropout, operands), scoring)[
-        0
-    ]
+    inputs = kernels.Inputs(arrays.query, arrays.key, values, arrays.bias, dropout, operands)
+    return kernels.attention(inputs, scoring)[0]
 
 
 @overlay(_attend, rules=BUILT_IN)

@@ -74,9 +74,8 @@ def rows_as_windows(columns: Array, *, axes: tuple[Axis, ...]) -> Array:
     x = x.reshape(*x.shape[:-1], *windows, columns.shape[2] // math.prod(windows))
     # An axis at a time takes fewer terms, but keeps the partial sums in memory.
     indices = range(len(axes))
-    for group in (
-        [indices] if math.prod(windows) <= tuning.FOLD_MOST_TERMS else [[index] for index in reversed(indices)]
-    ):
+    is_short = math.prod(windows) <= tuning.FOLD_MOST_TERMS
+    for group in [indices] if is_short else [[index] for index in reversed(indices)]:
         taps = np.ndindex(*(windows[index] for index in group))
         x = total(_placed(x, {index: (axes[index], at) for index, at in zip(group, tap)}) for tap in taps)
     return x.astype(columns.dtype)

@@ -59,12 +59,8 @@ def batchnorm(
     if running_mean is None or running_var is None:
         return layer.finish(*layer.moments(axes), *affine), RunningStatistics(None, None)
 
-    old = RunningStatistics(
-        *(
-            lax.stop_gradient(_checks.real(where, name, value))
-            for name, value in (("running_mean", running_mean), ("running_var", running_var))
-        )
-    )
+    given = {"running_mean": running_mean, "running_var": running_var}
+    old = RunningStatistics(*(lax.stop_gradient(_checks.real(where, *item)) for item in given.items()))
     stored = layer.per_channel(**old._asdict())
     if not training:
         return layer.finish(*stored, *affine), old
@@ -193,9 +189,8 @@ class _Layer:
         return mean, pool(average(jnp.square(self.x - on_cpu(mean, hint=lax.optimization_barrier))))
 
     def finish(self, mean: Array | None, variance: Array, scale: Array | None, bias: Array | None) -> Array:
-        y = (self.x if mean is None else self.x - mean) * lax.rsqrt(
-            variance + jnp.asarray(self.epsilon, variance.dtype)
-        )
+        centred = self.x if mean is None else self.x - mean
+        y = centred * lax.rsqrt(variance + jnp.asarray(self.epsilon, variance.dtype))
         y = y if scale is None else y * scale
         y = y if bias is None else y + bias
         return (y if self.activation is None else self.activation(y)).astype(self.dtype)

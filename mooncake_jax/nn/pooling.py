@@ -82,9 +82,8 @@ def global_maxpool(x: ArrayLike) -> Array:
     where = _checks.describe("global_maxpool", x=x)
     x = _checks.real(where, "x", x)
     rank = len(_spatial_axes(where, x))
-    return lax.expand_dims(
-        _first_max(x.reshape(x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1]), axis=1), range(1, rank + 1)
-    )
+    pixels = x.reshape(x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1])
+    return lax.expand_dims(_first_max(pixels, axis=1), range(1, rank + 1))
 
 
 def global_meanpool(x: ArrayLike) -> Array:
@@ -129,10 +128,8 @@ def _spatial_axes(where: str, x: Array) -> tuple[int, ...]:
 
 def _window(where: str, x: Array, window: Axes, stride: Axes | None, padding: Widths | str, dilation: Axes) -> Window:
     rank = len(_spatial_axes(where, x))
-    size, dilations = (
-        _checks.per_axis(where, "window", window, rank),
-        _checks.per_axis(where, "dilation", dilation, rank),
-    )
+    size = _checks.per_axis(where, "window", window, rank)
+    dilations = _checks.per_axis(where, "dilation", dilation, rank)
     strides = size if stride is None else _checks.per_axis(where, "stride", stride, rank)
     spans = [(k - 1) * d + 1 for k, d in zip(size, dilations)]
     edges = _checks.window_padding(where, padding, x.shape[1:-1], spans, strides)

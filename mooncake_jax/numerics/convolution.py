@@ -143,9 +143,8 @@ def _cropped(x: Array, place: int, axis: Axis) -> tuple[Array, Axis]:
     low, high = axis.low + start, axis.high + axis.size - stop
     if start == stop:  # only padding is left
         low, high = low + high, 0
-    return lax.slice_in_dim(x, start, stop, axis=place), dataclasses.replace(
-        axis, size=stop - start, low=low, high=high
-    )
+    cropped = dataclasses.replace(axis, size=stop - start, low=low, high=high)
+    return lax.slice_in_dim(x, start, stop, axis=place), cropped
 
 
 def _move_groups(array: Array, groups: int, source: int, target: int) -> Array:

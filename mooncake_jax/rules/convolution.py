@@ -17,10 +17,8 @@ from .builders import direct
 
 def _transpose(role: Role, other_role: Role) -> Callable[..., Cotangent]:
     def transpose(site: Site, cotangent: Cotangent, other: Any) -> Cotangent:
-        convolution, aval = (
-            Convolution.from_params(*(x.shape for x in site.avals), **site.params),
-            site.avals[OPERANDS.index(role)],
-        )
+        convolution = Convolution.from_params(*(x.shape for x in site.avals), **site.params)
+        aval = site.avals[OPERANDS.index(role)]
         if convolution.geometry.is_empty:
             return None
 

@@ -86,13 +86,8 @@ for _name, _combine in _RUNNING.items():
 
 def _cumsum(site: Site, cotangent: Cotangent) -> list[Cotangent]:
     backwards = {"axis": site.params["axis"], "reverse": not site.params["reverse"]}
-    return [
-        move(
-            cotangent,
-            lambda value: lax.cumsum(value, **backwards),
-            lambda live: lax.cummax(live.astype(jnp.int8), **backwards) != 0,
-        )
-    ]
+    reached = lambda live: lax.cummax(live.astype(jnp.int8), **backwards) != 0
+    return [move(cotangent, lambda value: lax.cumsum(value, **backwards), reached)]
 
 
 linear("cumsum", _cumsum, masks=True)

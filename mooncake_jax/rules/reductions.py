@@ -17,13 +17,8 @@ from .shapes import move
 def _sum(site: Site, cotangent: Cotangent) -> list[Cotangent]:
     (aval,), axes = site.avals, site.params["axes"]
     kept = [axis for axis in range(aval.ndim) if axis not in axes]
-    return [
-        move(
-            cotangent,
-            lambda value: lax.broadcast_in_dim(value, aval.shape, kept, out_sharding=sharding_of(aval)),
-            lambda live: lax.expand_dims(live, axes),
-        )
-    ]
+    repeat = lambda value: lax.broadcast_in_dim(value, aval.shape, kept, out_sharding=sharding_of(aval))
+    return [move(cotangent, repeat, lambda live: lax.expand_dims(live, axes))]
 
 
 linear("reduce_sum", _sum, masks=True)

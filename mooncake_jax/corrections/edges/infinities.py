@@ -126,9 +126,8 @@ class _Search:
 
     def _constant(self, atom: Atom) -> _Infinity | None:
         origin = behind(atom, self.graph, *UNCHANGED, "convert_element_type")
-        if not jnp.issubdtype(origin.aval.dtype, jnp.floating) or self.graph.producer(
-            origin, "stop_gradient", *_BOUNDED
-        ):
+        is_real = jnp.issubdtype(origin.aval.dtype, jnp.floating)
+        if not is_real or self.graph.producer(origin, "stop_gradient", *_BOUNDED):
             return None
         steps = list(itertools.islice(self.graph.between((), [origin]), _DEPTH))
         odds = [_Odds.MASK if step.name == "log" else _Odds.DATA for step in steps]

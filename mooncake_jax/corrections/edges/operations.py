@@ -60,10 +60,9 @@ SWITCHES = {
 
 
 def _power(base: Series, exponent: Series) -> Series:
-    number = exponent.number
-    return (
-        base ** int(number) if number is not None and number % 1 == 0 else (exponent * base.apply("log")).apply("exp")
-    )
+    if (number := exponent.number) is not None and number % 1 == 0:
+        return base ** int(number)
+    return (exponent * base.apply("log")).apply("exp")
 
 
 SMOOTH: dict[str, Callable[..., Series]] = {

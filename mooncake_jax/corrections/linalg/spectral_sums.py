@@ -116,9 +116,8 @@ def find_chains(op: Op, graph: Graph) -> list[Chain] | None:
     is_batched = all((axis, axis) in batch | contracted for axis in _batch_labels(a) if axis is not None)
     is_sesquilinear = a.aval.dtype.kind != "c" or first.conjugates != second.conjugates
     is_thin = max(first.order) < min(a.aval.shape[-2:])
-    return (
-        [first, second] if (SPECTRAL, SPECTRAL) in contracted and is_batched and is_sesquilinear and is_thin else None
-    )
+    is_sum = (SPECTRAL, SPECTRAL) in contracted
+    return [first, second] if is_sum and is_batched and is_sesquilinear and is_thin else None
 
 
 def _batch_labels(a: Atom) -> Labels:
@@ -276,10 +275,8 @@ class WeightsProgram:
     def _copy_overwrite(self, op: Op, labels: Labels, places: Places, depth: int) -> Atom | None:
         """As in ``values.at[k:].set(0)``: what is written must be constant."""
         operand, *rest = op.inputs
-        copied = (
-            None if any(atom in self._graph.active for atom in rest) else self._copy(operand, labels, places, depth - 1)
-        )
-        if copied is None:
+        is_constant = self._graph.active.isdisjoint(rest)
+        if not is_constant or (copied := self._copy(operand, labels, places, depth - 1)) is None:
             return None
         return self._append(op, [copied, *(self.leaves.setdefault(atom, Var(atom.aval)) for atom in rest)])
 
