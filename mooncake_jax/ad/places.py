@@ -201,7 +201,11 @@ class Part(Update):
         return self.place.add(live, _full_mask(self.live, self.value))
 
     def even_axes(self, shape: Sequence[int]) -> set[int]:
-        whole = {axis for axis, size in enumerate(shape) if isinstance(self.place, Slice) and size == self.value.shape[axis] != 0}
+        whole = {
+            axis
+            for axis, size in enumerate(shape)
+            if isinstance(self.place, Slice) and size == self.value.shape[axis] != 0
+        }
         return whole & unit_axes(self.live, len(shape))
 
     @classmethod
