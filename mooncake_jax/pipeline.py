@@ -25,7 +25,7 @@ from .ad.widening import with_float32_sums
 from .corrections import divergence, jax_functions, norms, selection
 from .corrections.edges import infinities, joints, overflow, radial
 from .corrections.linalg import determinants, matrix_functions, solves, sqrtm
-from .corrections.solvers import lobpcg, tridiagonal
+from .corrections.solvers import lobpcg, minimize, tridiagonal  # noqa: F401  (minimize has a rule, and no pattern)
 from .corrections.special import densities, gamma_ratios, integrals, removable, replacing, trigonometric
 from .ir.program import Atom, Program
 from .passes import platforms, reference

@@ -92,7 +92,7 @@ def test_jit_runs_an_effect_once_and_writes_to_a_ref():
 
 
 def test_jit_refuses_what_is_not_a_function_or_a_config():
-    with pytest.raises(TypeError, match="callable"):
+    with pytest.raises(TypeError, match="Expected a function"):
         mj.jit(3)
     with pytest.raises(TypeError, match="Config"):
         mj.jit(jnp.sin, "fast")
@@ -232,7 +232,7 @@ def test_the_mask_of_a_slice_is_no_larger_than_it_must_be():
 
 def test_explain_prints_the_program_after_each_stage():
     report = mj.explain(lambda x, w: depthwise(x, w).sum(), *normal(*IMAGE))
-    assert report.stages == ["correct", "simplify", "loops", "fuse", "joint"]
+    assert report.stages == ["trace", "correct", "simplify", "loops", "fuse", "joint"]
     assert "conv_general_dilated" in report.after("simplify") and "conv_general_dilated" not in report.after("fuse")
     assert "the reverse pass" in report.after("joint")
     assert report.rewrites["convolution"] == 1 and report.coverage["fast rules"] > 0.8

@@ -7,6 +7,7 @@ import pytest
 
 import mooncake_jax as mj
 from mooncake_jax.ad import build, registry
+from mooncake_jax.ad.derivatives import decisions
 from mooncake_jax.target import Target, compiling_for
 from tests.test_records import RECORDS, both_modes, of_floats
 
@@ -21,7 +22,7 @@ def chosen_rules(record):
 
     def note(choice):
         names.add(choice.rule)
-        for step in choice.inner:
+        for step in decisions(choice.inner):
             note(step.choice)
 
     def recorded(mode, site):

@@ -65,7 +65,8 @@ class Op:
 
     @property
     def multiple_results(self) -> bool:
-        return self.eqn.primitive.multiple_results if self.body is None else len(self.outputs) != 1
+        is_primitive = self.body is None or self.name == self.eqn.primitive.name  # an annotated loop has a body too
+        return self.eqn.primitive.multiple_results if is_primitive else len(self.outputs) != 1
 
     @property
     def has_effects(self) -> bool:

@@ -15,6 +15,7 @@ from mooncake_jax.backends.xla_cpu.conv.plan import Options, candidates, plan
 from mooncake_jax.backends.xla_cpu.conv.winograd import MOST_POINTS, Winograd, transforms
 from mooncake_jax.numerics.geometry import Axis, Geometry
 from mooncake_jax.ops.convolution import Contraction
+from mooncake_jax.target import Target
 from tests.backends.convolutions import assert_close, random_arrays, random_geometry, textbook
 
 PULLBACK = ("input", "filter")
@@ -151,5 +152,5 @@ def test_large_images_are_cut_into_chunks(batch):
     for formulation in (Im2col(), Winograd()):
         (step,) = (s for s in candidates(geometry, ("output",), FLOAT32) if s.formulation == formulation)
         assert formulation.scratch(step.chunks.piece(geometry), True, False) * 4 <= 2 * tuning.CONV_CHUNK_BYTES
-    partitioned = dataclasses.replace(FLOAT32, partitioned=True)
+    partitioned = dataclasses.replace(FLOAT32, target=Target(partitioned=True))
     assert {step.chunks for step in candidates(geometry, PULLBACK, partitioned)} == {Chunks()}

@@ -9,7 +9,7 @@ import mooncake_jax as mj
 from mooncake_jax import nn
 
 from ..helpers import assert_same
-from ..rules.fast.layers import saved_on_cpu
+from ..passes.layers import saved_on_cpu
 from .oracle import agrees_with_torch, channels_first, import_torch, normal, passes_every_check
 
 

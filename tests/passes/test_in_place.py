@@ -9,7 +9,6 @@ from jax import lax
 import mooncake_jax as mj
 from tests.helpers import assert_same
 from tests.records import normal
-
 from tests.rules.control.loops.oracle import whole_array_passes
 
 pytestmark = pytest.mark.usefixtures("x64")

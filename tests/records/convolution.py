@@ -23,7 +23,7 @@ ARRAYS = tuple(normal(*GEOMETRY.shape(role)) for role in ("input", "filter", "ou
 
 RECORDS = [
     Record(
-        "conv_general_dilated",
+        "conv_general_dilated convolution",
         convolve((1,), "VALID"),
         [(normal(2, 2, 5), normal(3, 2, 2)), (complex_normal(1, 2, 4), complex_normal(2, 2, 3))],
         correlate_rows,

@@ -23,6 +23,7 @@ def attention(q, k, v):
 
 RECORDS = [
     Record("mooncake_cpu_hint", lambda x: on_cpu(x, hint=fusion_barrier), [(normal(3),)], lambda x: x),
+    Record("division_by_scalar", lambda x, y: x / y, [(normal(3), normal())], np.divide),
     Record("sum_of_short_rows", lambda x: x.sum((0, 2)), [(normal(256, 8, 2),)], lambda x: x.sum((0, 2))),
     Record("softmax", jax.nn.softmax, [(normal(128, 32),)], lambda x: scipy.special.softmax(x, -1)),
     Record("sum_of_exponentials", jax.nn.log_softmax, [(normal(128, 32),)], lambda x: scipy.special.log_softmax(x, -1)),

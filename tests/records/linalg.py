@@ -73,6 +73,12 @@ RECORDS = [
         reference=np.linalg.cholesky,
         jax_differentiates=False,  # JAX 0.10 differentiates the triangle that is not read
     ),
+    Record(
+        "large_cholesky",
+        lambda a: linalg.cholesky(a, symmetrize_input=False),
+        [(dominant(normal(65, 65)),)],
+        **FIRST_ORDER,
+    ),
     Record("symmetrised_cholesky", linalg.cholesky, [(dominant(normal(65, 65)),)], **FIRST_ORDER),
     Record(
         "cholesky_update symmetric_product",

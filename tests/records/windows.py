@@ -30,8 +30,10 @@ def value_at_maximum(keys, values, start):
 
 
 RECORDS = [
-    Record("reduce_window_sum", pool(0, lax.add), [(X,), (complex_normal(2, 7),)], reference(0, np.sum)),
-    Record("reduce_window_max", pool(-np.inf, lax.max), [(X,)], reference(-np.inf, np.max), [((X[0],), TypeError)]),
+    Record("reduce_window_sum pool", pool(0, lax.add), [(X,), (complex_normal(2, 7),)], reference(0, np.sum)),
+    Record(
+        "reduce_window_max pool", pool(-np.inf, lax.max), [(X,)], reference(-np.inf, np.max), [((X[0],), TypeError)]
+    ),
     Record("reduce_window_min", pool(np.inf, lax.min), [(X,)], reference(np.inf, np.min)),
     Record(
         "reduce_window",

@@ -62,8 +62,9 @@ def _hoisted(op: Op, graph: Graph, corrections: Stage, budget: int) -> Match:
             note += f", which stack {describe_bytes(parts.stacked_bytes)}"
         return restated(op, program, note)
 
-    is_frozen = graph.active.isdisjoint(op.outputs)
-    return None if is_frozen and not may_be_rebuilt(op) else remembered(op, graph.context, ("hoist", budget), find)
+    # The rule for one of JAX's searches must still know it.
+    is_kept = (op.name == "while" or graph.active.isdisjoint(op.outputs)) and not may_be_rebuilt(op)
+    return None if is_kept else remembered(op, graph.context, ("hoist", budget), find)
 
 
 class _WatchedGraph(Graph):

@@ -77,4 +77,4 @@ def _hidden_body(op: Op) -> Program | None:
 
 def restated(op: Op, program: Program, note: str) -> Rewrite:
     """A loop as another ``program``, which gives the loop's own results and none that it passes."""
-    return Rewrite(op.inputs, passing(program, op.params.get(PASSES, ())), note)
+    return Rewrite(op.inputs, passing(program, op.params[PASSES]) if PASSES in op.params else program, note)

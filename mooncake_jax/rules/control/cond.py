@@ -65,7 +65,7 @@ def cond_reverse(site: Site) -> Callable[..., Any]:
     if site.config.fast_rules:
         branches = [passing(branch, [index - 1 for index in passes]) for branch in branches]
     adjoints = [site.adjoint(branch, site.active[1:], site.cotangents or ()) for branch in branches]
-    if site.config.fast_rules and is_nested(site):
+    if is_nested(site):  # even with fast rules off, or the loop would stack what is the same at every step
         adjoints = [_lean(adjoint) for adjoint in adjoints]
     if axes := divergent_axes(site.op):
         # Where another branch runs its slot holds zeros, so a value that is typed as shared cannot be saved.
