@@ -34,6 +34,7 @@ class Config:
             default refuses no loop, and off the CPU leaves every ``scan`` its whole tape.
         chunk_size: rows or columns of a Jacobian or Hessian computed at a time; ``None`` is all of them.
         rules: a ``RuleSet`` consulted before the global rules.
+        native: ``False`` leaves all code generation to XLA. So does ``MOONCAKE_NATIVE=0`` in the environment.
     """
 
     debug: bool = False
@@ -43,9 +44,10 @@ class Config:
     loop_memory: int = DefaultLoopMemory(2**30)
     chunk_size: int | None = None
     rules: RuleSet | None = None
+    native: bool = True
 
     def __post_init__(self) -> None:
-        for name in ("debug", "reuse_buffers", "fast_rules", "strict"):
+        for name in ("debug", "reuse_buffers", "fast_rules", "strict", "native"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"Config.{name} must be True or False, but got {getattr(self, name)!r}.")
         if not isinstance(self.loop_memory, DefaultLoopMemory):

@@ -11,7 +11,7 @@ The rule of a call, a branch or a loop sends its body through the first four sta
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import rules  # noqa: F401  (registers the built-in rules, ahead of any other)
@@ -22,12 +22,14 @@ from .ad.derivatives import SWEPT, Adjoint, Log, Pushforward
 from .ad.platforms import for_each_platform, join_adjoints, join_pushforwards
 from .ad.sweeps import Sweeps
 from .ad.widening import with_float32_sums
+from .backends.native import availability
 from .corrections import divergence, jax_functions, norms, selection
 from .corrections.edges import infinities, joints, overflow, radial
 from .corrections.linalg import determinants, matrix_functions, solves, sqrtm
 from .corrections.solvers import lobpcg, minimize, tridiagonal  # noqa: F401  (minimize has a rule, and no pattern)
 from .corrections.special import densities, gamma_ratios, integrals, removable, replacing, trigonometric
 from .ir.program import Atom, Program
+from .ops.native import in_form
 from .passes import platforms, reference
 from .passes.fuse import (
     attention,
@@ -43,9 +45,11 @@ from .passes.fuse import (
 )
 from .passes.joint import in_place, products, small_loops, steps, sums
 from .passes.loops import counted, flattening, hoisting
+from .passes.native.regions import Partition
 from .passes.remat.activations import recompute_activations
 from .passes.simplify import reads, transposes
 from .passes.stage import Draft, Stage, at_every_depth, frozen_programs
+from .target import Target
 
 # Each list is a round, which sees what the round before has made. In a round, the first pattern to match an op wins.
 
@@ -215,4 +219,25 @@ def pushforward(program: Program, active: Sequence[bool], wanted: Sequence[bool]
 def optimised(program: Program, context: Context) -> Program:
     """No derivative, for a target that is known."""
     prepared, _, _ = SWEEPS.prepare(program, [False] * len(program.inputs), context)
-    return _finished(prepared, context)[0]
+    finished, _ = _finished(prepared, context)
+    return _with_kernels(finished, context.target) if may_be_native(context) else finished
+
+
+def may_be_native(context: Context) -> bool:
+    config, is_elsewhere = context.config, context.target.platform not in (None, "cpu")
+    is_wanted = config.native and config.fast_rules and not config.debug
+    return is_wanted and not context.eager and not is_elsewhere and availability.is_enabled()
+
+
+def natively(context: Context, run: Callable[[], Any]) -> Any:
+    """``run()``, which replays derived programs. The NATIVE stage will see them as one, when they are lowered."""
+    return in_form(_with_kernels, run) if may_be_native(context) else run()
+
+
+def runner(program: Program, context: Context) -> Callable[..., Sequence[Any]]:
+    """``program.run``, through ``natively``."""
+    return lambda *args: natively(context, lambda: program.run(*args))
+
+
+def _with_kernels(program: Program, target: Target) -> Program:
+    return program if target.partitioned or target.exported else Partition(target)(program)

@@ -111,6 +111,21 @@ SCATTER_MOST_PAIRWISE = 128
 CHOLESKY_LEAST_BLOCK = 32
 CHOLESKY_MOST_BLOCKS = 8
 
+# ---- the native back end, whose cost model is `backends/native/costs.py`: `python -m benchmarks simulations`
+
+# An array with no longer side, and no more elements, is held as separate numbers. So are the short axes of a larger.
+NATIVE_TINY_SIDE, NATIVE_MOST_UNROLLED = 4, 64
+# An array of pairs of this many bytes would leave the cache. It is computed up to so many times, and never stored.
+NATIVE_LEAST_RECOMPUTED, NATIVE_MOST_RECOMPUTED = 2**18, 8
+# LLVM's time grows faster than the length of a loop's body, in instructions.
+NATIVE_LONGEST_NEST = 3000
+# The instructions in a thread's piece of a loop. With fewer, waking the thread takes longer than the piece.
+NATIVE_CHUNK_WORK = 60_000
+# In nanoseconds for each call, the least estimated gain that is worth compiling a kernel for.
+NATIVE_LEAST_GAIN = 1000
+# Larger matrices go to LAPACK, and longer rows to XLA's sort.
+NATIVE_LARGEST_MATRIX, NATIVE_LONGEST_SORT = 24, 64
+
 overrides: tuple[tuple[str, Any], ...] = ()  # those in force, for the keys of caches
 
 

@@ -15,6 +15,7 @@ from .effects import *
 from .hi_primitives import *
 from .jaxprs import *
 from .leaks import *
+from .lowerings import *
 from .mapping import *
 from .placement import *
 from .pullbacks import *

@@ -75,15 +75,16 @@ def switch(index: Any, branches: Sequence[Callable[[], Any]], platforms: Any) ->
     return conditionals._switch_internal(index, branches, (), branches_platforms=platforms)
 
 
-def prune_call(used_outputs: list[bool], eqn: Eqn) -> tuple[list[bool], Eqn | None]:
-    """JAX's dead-code rule for a pure primitive that calls its closed ``jaxpr`` parameter."""
-    if not any(used_outputs):
+def prune_call(used_outputs: list[bool], *rest: Any) -> tuple[list[bool], Eqn | None]:
+    """JAX's dead-code rule for a primitive that calls its closed ``jaxpr`` parameter."""
+    eqn = rest[-1]  # later versions first say which operands are live
+    if not any(used_outputs) and all(isinstance(effect, core.NamedAxisEffect) for effect in eqn.effects):
         return [False] * len(eqn.invars), None
     jaxpr, used_inputs = pe.dce_jaxpr(open_jaxpr(eqn.params["jaxpr"]), used_outputs)
     inputs = [var for var, used in zip(eqn.invars, used_inputs) if used]
     outputs = [var for var, used in zip(eqn.outvars, used_outputs) if used]
     params = {**eqn.params, "jaxpr": core.ClosedJaxpr(jaxpr, ())}
-    return used_inputs, eqn.replace(invars=inputs, outvars=outputs, params=params)
+    return used_inputs, eqn.replace(invars=inputs, outvars=outputs, params=params, effects=jaxpr.effects)
 
 
 def cached_weakly(cls: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.tree_util import Partial, PyTreeDef
 
-from .. import _compat
+from .. import _compat, pipeline
 from .._compat import Aval, NotNeeded, NotSaveable
 from ..ad.context import Context
 from ..debug.watch import Watch
@@ -53,7 +53,8 @@ class ReversePass:
             program = self._trimmed([seed is None for seed in seeds], sinks, want_logs)
             seeds = [zeros(var.aval) if x is None else x for x, var in zip(seeds, program.inputs[len(residuals) :])]
             operands = [*residuals, *seeds]
-            pulled, logs = run_with_logs(program, operands) if want_logs else (program.run(*operands), None)
+            run = pipeline.runner(program, self.context)
+            pulled, logs = run_with_logs(program, operands) if want_logs else (run(*operands), None)
             found = iter(pulled)
             each = zip(self.tree.children(), sinks)
             cotangents = [next(found) if slot.num_leaves and _is_wanted(sink) else None for slot, sink in each]
@@ -217,7 +218,7 @@ class Pullback:
 def pulled_back(traced: Traced, saveable: Sequence[bool]) -> tuple[Sequence[Any], Pullback]:
     """The outputs and their pullback. ``saveable`` says which arguments it may hold."""
     adjoint = traced.adjoint(for_pullback=True)
-    outputs, residuals = adjoint.run_forward(*traced.args)
+    outputs, residuals = adjoint.run_forward(*traced.args, run=pipeline.runner(adjoint.forward, traced.context))
     outputs, watch = traced.watch().outputs(outputs)
     program, others = with_consts_as_residuals(adjoint.reverse, residuals[len(adjoint.kept) :], len(adjoint.kept))
     # What a Ref held is no argument that the caller could put back.

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .. import _compat
+from .. import _compat, pipeline
 from ..ad.cotangents import dense_form
+from ..ad.derivatives import Adjoint
 from ..config import Config, resolve
 from ..ir.logs import run_with_logs
 from ..ir.types import vary_like
@@ -55,21 +56,24 @@ def value_and_grad(
         arguments.require_outputs("grad", traced.out_avals, holomorphic=holomorphic)
 
         with traced.precision():
-            adjoint = traced.adjoint()
-            outputs, residuals = adjoint.run_forward(*traced.args)
-            outputs, watch = traced.watch(arguments.positions(chosen, len(args))).outputs(outputs)
-            seeds = [_one(dense_form(traced.out_avals[0]))]
-            with _compat.transform_scope("transpose"):
-                operands = [*residuals, *seeds]
-                reverse = adjoint.reverse
-                pulled, logs = run_with_logs(reverse, operands) if with_logs else (reverse.run(*operands), None)
-            cotangents = watch.cotangents(adjoint.tree.unflatten(pulled), seeds)
+            both = functools.partial(_both_passes, traced, traced.adjoint(), arguments.positions(chosen, len(args)))
+            outputs, cotangents, logs = both(True) if with_logs else pipeline.natively(traced.context, both)
             value, aux = traced.value_and_aux(outputs)
             gradients = traced.in_tree.unflatten(as_cotangents(cotangents, traced.in_avals))
             gradient = arguments.per_argnums(chosen, gradients)
         return (value, aux) if has_aux else value, (gradient, logs) if with_logs else gradient
 
     return wraps(fun, value_and_gradient, "Value and gradient")
+
+
+def _both_passes(traced: Traced, adjoint: Adjoint, positions: Sequence[int], with_logs: bool = False) -> Any:
+    outputs, residuals = adjoint.run_forward(*traced.args)
+    outputs, watch = traced.watch(positions).outputs(outputs)
+    seeds = [_one(dense_form(traced.out_avals[0]))]
+    with _compat.transform_scope("transpose"):
+        operands = [*residuals, *seeds]
+        pulled, logs = run_with_logs(adjoint.reverse, operands) if with_logs else (adjoint.reverse.run(*operands), None)
+    return outputs, watch.cotangents(adjoint.tree.unflatten(pulled), seeds), logs
 
 
 def grad(
@@ -162,7 +166,9 @@ def jvp(
     traced = Traced(fun, primals, has_aux, resolve(config))
     seeds = tangent_seeds(given, traced.in_avals, traced.active)
     with traced.precision():
-        outputs, pushed = traced.pushforward().run(traced.args, seeds)
+        outputs, pushed = pipeline.natively(
+            traced.context, functools.partial(traced.pushforward().run, traced.args, seeds)
+        )
         outputs, watch = traced.watch().outputs(outputs)
         value, aux = traced.value_and_aux(outputs)
         pushed, count = watch.tangents(pushed, jax.tree.leaves(seeds)), len(traced.out_avals)

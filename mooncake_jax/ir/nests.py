@@ -100,9 +100,9 @@ def numbered(kinds: Iterable[Hashable]) -> list[tuple[Any, int]]:
 # ---- changing the programs inside an op, to others of the same types
 
 # The parameter that holds the program of a call with rules or a place of its own.
-_WRAPPED = {"remat2": "jaxpr", "shard_map": "jaxpr", "mooncake_call": "jaxpr"}
-_WRAPPED |= {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
-HOLDERS = frozenset({*CALLS, *LOOPS, "cond", *_WRAPPED})
+WRAPPED = {"remat2": "jaxpr", "shard_map": "jaxpr", "mooncake_call": "jaxpr"}
+WRAPPED |= {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+HOLDERS = frozenset({*CALLS, *LOOPS, "cond", *WRAPPED})
 
 _names: weakref.WeakKeyDictionary[Any, frozenset[str]] = weakref.WeakKeyDictionary()
 
@@ -127,8 +127,8 @@ def may_be_rebuilt(op: Op) -> bool:
 
 def with_bodies(op: Op, change: Callable[[Program], Program]) -> Program | None:
     """The program of one of the ``HOLDERS``, with ``change`` applied to what it holds; ``None`` if that is the same."""
-    if op.body is None and op.name in _WRAPPED:
-        swap = functools.partial(_with_jaxpr, op, _WRAPPED[op.name], change)
+    if op.body is None and op.name in WRAPPED:
+        swap = functools.partial(_with_jaxpr, op, WRAPPED[op.name], change)
         with op.eqn.ctx.manager:
             return inside_mesh(op, swap) if op.name == "shard_map" else swap()
     if (nest := Nest.of(op)) is None or (bodies := list(map(change, nest.bodies))) == list(nest.bodies):

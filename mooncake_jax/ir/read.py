@@ -12,8 +12,10 @@ from .program import Atom, Const, Op, Program, Var, splice
 from .refs import without_refs
 
 CPU_FORM = "mooncake_cpu_form"  # a call that is lowered in another form for a CPU: see `ops/loops.py`
+NATIVE_CALL = "mooncake_native"  # one whose regions are compiled natively: see `ops/native.py`
 # The primitives that only call a jaxpr, and the parameter that holds it.
-CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "call": "call_jaxpr", "eval_jaxpr": "jaxpr", CPU_FORM: "jaxpr"}
+CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "call": "call_jaxpr", "eval_jaxpr": "jaxpr"}
+CALLS |= {CPU_FORM: "jaxpr", NATIVE_CALL: "jaxpr"}
 FUSED = "mooncake_fused"  # the primitive behind `fused.fused`
 
 

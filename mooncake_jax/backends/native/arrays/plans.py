@@ -1,0 +1,95 @@
+"""How to visit every element of a shape: which axes are loops, which is taken in vectors, and which are written out."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from .... import tuning
+from ..code.indices import Place, Position
+
+Shape = tuple[int, ...]
+
+
+def is_tiny(shape: Shape) -> bool:
+    """Whether such an array is better held as separate numbers."""
+    size = math.prod(shape)
+    return size == 0 or (size <= tuning.NATIVE_MOST_UNROLLED and max(shape, default=1) <= tuning.NATIVE_TINY_SIDE)
+
+
+class Plan(NamedTuple):
+    shape: Shape
+    loops: tuple[int, ...]  # axes, from the outermost in; the others are written out
+    lane: int | None = None  # the last of the loops, if it takes a vector at a time
+
+    def lanes(self, most: int) -> int:
+        return 1 if self.lane is None else min(most, 1 << (self.shape[self.lane] - 1).bit_length())
+
+    def counts(self, most_lanes: int) -> tuple[int, ...]:
+        """The steps of each loop. A single vector needs none."""
+        counts = [self.shape[axis] for axis in self.loops]
+        if self.lane is not None and (vectors := -(-counts.pop() // self.lanes(most_lanes))) > 1:
+            counts.append(vectors)
+        return tuple(counts)
+
+    @property
+    def unrolled(self) -> int:
+        return math.prod(size for axis, size in enumerate(self.shape) if axis not in self.loops)
+
+    @property
+    def kind(self) -> tuple[Shape, bool]:
+        """Plans of one kind can share their loops."""
+        return tuple(self.shape[axis] for axis in self.loops), self.lane is None
+
+    def places(self, positions: Sequence[Position]) -> Iterator[Place]:
+        """Those of one step, given where each loop stands."""
+        at = dict(zip(self.loops, positions, strict=True))
+        return itertools.product(*([at[axis]] if axis in at else range(size) for axis, size in enumerate(self.shape)))
+
+
+def _lane_axis(shape: Shape) -> int:
+    """The last, unless that is short and an earlier one fills vectors much better, as ``vmap``'s does."""
+    lane = len(shape) - 1
+    for axis in reversed(range(lane)):
+        is_longer = shape[axis] >= 4 * shape[lane] or shape[lane] <= tuning.NATIVE_TINY_SIDE < shape[axis]
+        if shape[lane] == 1 or (shape[lane] < 16 and is_longer):
+            lane = axis
+    return lane
+
+
+def _short_axes(shape: Shape, axes: Sequence[int]) -> set[int]:
+    """Those among ``axes`` to write out."""
+    most, count, short = tuning.NATIVE_MOST_UNROLLED, 1, set()
+    for axis in sorted(reversed(axes), key=lambda axis: shape[axis]):
+        count *= shape[axis]
+        if shape[axis] <= 2 * tuning.NATIVE_TINY_SIDE and count <= (most if shape[axis] <= 4 else most // 2 + 4):
+            short.add(axis)
+    return short
+
+
+def plan_for(shape: Shape, lane: int | None = None) -> Plan:
+    """``lane`` is the axis along which the data already lies, if that is known."""
+    return _plan_for(shape, lane, tuning.overrides)
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan_for(shape: Shape, lane: int | None, _: object) -> Plan:
+    if is_tiny(shape):
+        return Plan(shape, ())
+    if lane is None or shape[lane] <= tuning.NATIVE_TINY_SIDE:
+        lane = _lane_axis(shape)
+    others = [axis for axis in range(len(shape)) if axis != lane]
+    short = _short_axes(shape, others)
+    return Plan(shape, (*(axis for axis in others if axis not in short), lane), lane)
+
+
+def plan_in_order(shape: Shape, independent: Sequence[int]) -> Plan:
+    """Row-major order. Only along one of the ``independent`` axes may several elements be taken at once."""
+    loops = [axis for axis, size in enumerate(shape) if size > 1]
+    if loops and loops[-1] in independent and shape[loops[-1]] > tuning.NATIVE_TINY_SIDE:
+        return Plan(shape, tuple(loops), loops[-1])
+    count = 1
+    while loops and (count := count * shape[loops[-1]]) <= 16 and shape[loops[-1]] <= tuning.NATIVE_TINY_SIDE:
+        loops.pop()
+    return Plan(shape, tuple(loops))

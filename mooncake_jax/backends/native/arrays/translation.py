@@ -1,0 +1,118 @@
+"""From a program of basic ops to nodes. The other files of this folder say what each op becomes."""
+
+import collections
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ....ir.program import Atom, Const, Op, Program
+from ..code.instructions import U64, Value
+from ..scalars import arithmetic
+from .nodes import Constant, Elementwise, Formula, Node
+
+Translation = Callable[..., Any]  # (op, *operands) -> a node, or one for each result
+TRANSLATIONS: dict[str, Translation] = {}
+
+
+def translates(*names: str) -> Callable[[Translation], Translation]:
+    return lambda translation: TRANSLATIONS.update(dict.fromkeys(names, translation)) or translation
+
+
+def element_type(dtype: Any) -> np.dtype | None:
+    """How an element is held, if it can be. The two words of a Threefry key lie in memory as one 64-bit number does."""
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
+        return U64 if dtype.name == "key<fry>" else None
+    return dtype if dtype.kind in "biu" or dtype in (np.float32, np.float64) else None
+
+
+def type_of(atom: Atom) -> tuple[tuple[int, ...], np.dtype]:
+    dtype = element_type(atom.aval.dtype)
+    assert dtype is not None
+    return atom.aval.shape, dtype
+
+
+def translate(program: Program, inputs: Sequence[Node]) -> list[Node]:
+    nodes: dict[Atom, Node] = dict(zip(program.inputs, inputs, strict=True))
+    nodes.update((const, Constant(const.value, *type_of(const))) for const in program.consts())
+    uses = collections.Counter([*(atom for op in program.ops for atom in op.inputs), *program.outputs])
+    # A product that only one sum reads becomes part of it, so that whatever computes either again rounds alike.
+    products = {op.outputs[0]: op for op in program.ops if op.name == "mul" and uses[op.outputs[0]] == 1}
+    for op in program.ops:
+        found = _contracted(op, products, nodes) or TRANSLATIONS[op.name](op, *map(nodes.__getitem__, op.inputs))
+        nodes.update(zip(op.outputs, [found] if isinstance(found, Node) else found, strict=True))
+    return [nodes[atom] for atom in program.outputs]
+
+
+def _contracted(op: Op, products: dict[Any, Op], nodes: dict[Atom, Node]) -> Node | None:
+    if op.name not in ("add", "add_any", "sub") or op.outputs[0].aval.dtype.kind != "f":
+        return None
+    for side in (1, 0):
+        product, other = products.get(op.inputs[side]), nodes[op.inputs[1 - side]]
+        if product is not None and all(type_of(atom)[1] == other.dtype for atom in product.inputs):
+            factors = [nodes[atom] for atom in product.inputs]
+            if nodes[op.inputs[side]].core.size >= other.core.size:
+                function = functools.partial(_multiply_add, side if op.name == "sub" else None)
+                return elementwise(function, [*factors, other], *type_of(op.outputs[0]))
+    return None
+
+
+def _multiply_add(subtracted: int | None, a: Value, b: Value, c: Value) -> Value:
+    """``subtracted`` is 1 for ``c - a * b``, and 0 for ``a * b - c``."""
+    return a.block.code.fma(-a if subtracted == 1 else a, b, -c if subtracted == 0 else c)
+
+
+def broadcast(core: Node, shape: Sequence[int]) -> Node:
+    """``core`` has the same rank."""
+    if core.shape == tuple(shape):
+        return core
+    node = Formula(shape, core.dtype, [core], lambda read, place: read(core, place), 0, is_view=True)
+    node.core = core
+    return node
+
+
+def scalar(number: Any, dtype: np.dtype) -> Node:
+    return Constant(np.asarray(number, dtype), (), dtype)
+
+
+def filled(value: Node, shape: Sequence[int]) -> Node:
+    """Every element is the scalar ``value``."""
+    core = Formula((1,) * len(shape), value.dtype, [value], lambda read, _: read(value, ()), 0, is_view=True)
+    return broadcast(core if shape else value, shape)
+
+
+def elementwise(
+    function: Callable[..., Value], operands: Sequence[Node], shape: Sequence[int], dtype: np.dtype, cost: int = 1
+) -> Node:
+    """It is computed before any broadcast that all its operands share. A scalar operand may lack the axes."""
+    if 0 in shape:
+        return filled(scalar(0, dtype), shape)
+    cores = [operand.core for operand in operands]
+    compact = [max((core.shape[axis] for core in cores if core.shape), default=1) for axis in range(len(shape))]
+    return broadcast(Elementwise(compact, dtype, cores, function, cost), shape)
+
+
+@translates(*arithmetic.FUNCTIONS)
+def _function(op: Op, *operands: Node) -> Node:
+    function, (shape, dtype) = arithmetic.FUNCTIONS[op.name], type_of(op.outputs[0])
+    compute = function.compute
+    if function.params:
+        compute = functools.partial(compute, **{name: op.params[name] for name in function.params})
+    elif op.name == "mul" and operands[0].dtype != dtype:  # it was given an `out_dtype`
+        compute = lambda *factors: arithmetic.multiply(*(arithmetic.convert(x, dtype) for x in factors))
+    is_small_power = op.name == "pow" and isinstance(op.inputs[1], Const) and operands[1].size == 1
+    cost = 4 if is_small_power and np.asarray(op.inputs[1].value).item() in range(-2, 5) else function.cost
+    return elementwise(compute, operands, shape, dtype, cost)
+
+
+@translates("threefry2x32")
+def _threefry(op: Op, *operands: Node) -> list[Node]:
+    shape, dtype = type_of(op.outputs[0])
+    words = elementwise(arithmetic.threefry, operands, shape, U64, 100)
+    return [elementwise(functools.partial(arithmetic.half_of, number=half), [words], shape, dtype) for half in (0, 1)]
+
+
+_UNCHANGED = "copy stop_gradient name optimization_barrier random_clone pvary mooncake_in_order mooncake_cpu_hint"
+translates(*_UNCHANGED.split())(lambda op, *operands: operands)

@@ -1,0 +1,49 @@
+"""Whether native code can run here. It is tried once, on the first region that is worth it."""
+
+import functools
+import importlib.util
+import os
+import warnings
+
+import jax
+import numpy as np
+
+from ... import _compat
+from ...ir.stage import stage
+from .kernel import generate
+
+_SIZE = 2**20  # large enough for threads
+
+
+def is_enabled() -> bool:
+    return os.environ.get("MOONCAKE_NATIVE") != "0" and _is_installed()
+
+
+@functools.cache
+def _is_installed() -> bool:
+    return importlib.util.find_spec("llvmlite") is not None
+
+
+@functools.cache
+def works() -> bool:
+    try:
+        _self_test()
+    except Exception as error:
+        warnings.warn(
+            f"mooncake_jax cannot run its native code with jax {jax.__version__} on this machine, and leaves "
+            f"everything to XLA, which may be slower. Set MOONCAKE_NATIVE=0 to silence this. The cause: {error}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return False
+    return True
+
+
+def _self_test() -> None:
+    x = np.arange(_SIZE, dtype=np.int32)
+    with _compat.outside_any_trace(), jax.transfer_guard("allow"), jax.disable_jit(False):
+        program, _ = stage(lambda x: jax.lax.reduce_max(x * x, [0]), jax.typeof(x))
+        kernel = generate(program, 256, 4)
+        (found,) = jax.jit(kernel)(jax.device_put(x, jax.local_devices(backend="cpu")[0]))
+        if int(found) != (x * x).max():
+            raise RuntimeError("a test kernel gave a wrong result")

@@ -1,0 +1,1 @@
+"""The loop-level IR in which kernels are written, and its translation for LLVM."""

@@ -1,0 +1,47 @@
+"""When native code is worth it."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from ... import tuning
+from ...ir.program import Op, Program
+from ...ir.traits import LOOPS, WRITES
+
+
+def programs_in(op: Op) -> list[Program]:
+    """Those of a basic op."""
+    if "loop" in op.params:
+        return [program for program in (op.params["loop"].body, op.params["loop"].test) if program is not None]
+    return list(op.params.get("programs", ()))
+
+
+def _every_op(program: Program) -> Iterator[Op]:
+    for op in program.ops:
+        yield op
+        for inner in programs_in(op):
+            yield from _every_op(inner)
+
+
+def itemsize(program: Program) -> int:
+    """That of the floats in most of its elements."""
+    avals = [var.aval for op in _every_op(program) for var in op.outputs if getattr(var.aval.dtype, "kind", "") == "f"]
+    return max((4, 8), key=lambda size: sum(aval.size for aval in avals if aval.dtype.itemsize == size))
+
+
+def left_to_xla(op: Op) -> str | None:
+    if op.name == "dot_general":
+        (summed, _), (batch, _) = op.params["dimension_numbers"]
+        left = op.inputs[0].aval.shape
+        terms = math.prod(left[axis] for axis in summed)
+        if terms > 8 and op.outputs[0].aval.size * terms > 2**16 * math.prod(left[axis] for axis in batch):
+            return "XLA is faster at this size"
+    return None
+
+
+def overwrites_little(program: Program) -> bool:
+    writes = (op for op in _every_op(program) if op.name in WRITES)
+    return any(op.inputs[0].aval.size > 8 * max(x.aval.size for x in op.inputs[1:]) + 1024 for op in writes)
+
+
+def is_worthwhile(programs: Sequence[Program], is_nested: bool) -> bool:
+    return tuning.NATIVE_LEAST_GAIN < 0 or any(op.name in LOOPS for each in programs for op in _every_op(each))

@@ -1,0 +1,169 @@
+"""One straight line of ops, from its arguments to its results: a kernel, a step of a loop, or a branch."""
+
+import collections
+from collections.abc import Mapping, Sequence
+
+from ..arrays.nodes import Claim, Constant, Control, Copy, Flattened, Formula, Input, Node, Reduction, Result, Update
+from ..arrays.nodes import origin as origin_of
+from ..arrays.plans import Plan
+from ..code.buffers import Buffer
+from .memory import Array, Memory, Registers, Span
+from .nests import Nest, Reader, Sink, Store, Write, chunks_for, fill, write_all
+from .schedule import Schedule, Step, domain_of, in_order, is_fill, is_in_registers
+from .sums import Total, most_chunks
+
+
+class Body:
+    def __init__(self, inputs: Sequence[Input], outputs: Sequence[Node]) -> None:
+        self.inputs, self.outputs = inputs, outputs
+
+    def origin(self, number: int) -> int | None:
+        """The input that an output is, or comes from by updates in place."""
+        found = origin_of(self.outputs[number])
+        return next((index for index, node in enumerate(self.inputs) if node is found), None)
+
+    def emit(
+        self,
+        memory: Memory,
+        args: Sequence[Array],
+        destinations: Sequence[Buffer | None],
+        homes: Mapping[int, int] = {},
+    ) -> list[Registers | None]:
+        """Each output is written to its destination, or over the input that ``homes`` names; a tiny one is returned."""
+        outputs, claims = list(self.outputs), collections.Counter(_claimed(self.outputs))
+        placed: dict[Node, Buffer] = {}
+        for number, (node, destination) in enumerate(zip(self.outputs, destinations, strict=True)):
+            if number in homes:
+                # Only its own updates may be in a home at the end, or the last moves would overwrite each other.
+                outputs[number] = node if self.origin(number) == homes[number] else Copy(node)
+            elif destination is not None and node.size:
+                if (first := _first_written(node, claims, self.outputs)) is None or first in placed:
+                    first = outputs[number] = Copy(node)
+                placed[first] = destination
+        schedule = Schedule(in_order(outputs), set(outputs), placed, memory.code.lanes)
+        frame = _Frame(memory, dict(zip(self.inputs, args, strict=True)), placed)
+        frame.owned.update((self.inputs[index], []) for index in homes.values())
+        for step in schedule.steps:
+            frame.run(step, schedule.stored)
+        results: list[Registers | None] = []
+        for number, (node, destination) in enumerate(zip(outputs, destinations)):
+            array, target = frame.arrays[node], args[homes[number]] if number in homes else destination
+            results.append(Registers.of(memory.code, node.shape, node.dtype, array.load) if target is None else None)
+            if isinstance(target, Buffer) and node.size and not target.is_at(array) and not is_in_registers(node):
+                write_all(target, array.load)
+        for spans in frame.owned.values():
+            memory.release(spans)
+        return results
+
+
+def _claimed(outputs: Sequence[Node]) -> list[Node]:
+    return [node.sources[0] for node in in_order(outputs) if isinstance(node, Claim)]
+
+
+def _first_written(node: Node, claims: Mapping[Node, int], outputs: Sequence[Node]) -> Node | None:
+    """The node that must be put where ``node`` is wanted, for it to end up there."""
+    found = None
+    while True:
+        while node.base is not None:
+            node = node.base
+        if not isinstance(node, Claim):
+            break
+        found, node = node, node.sources[0]
+        if claims[node] > 1 or node in outputs:
+            return found
+    if isinstance(node, Formula):
+        return found if node.is_view and not node.is_tiny else node
+    return node if isinstance(node, Reduction) or (isinstance(node, Result) and node.is_placeable) else found
+
+
+class _Frame:
+    """``owned`` has the arrays whose memory this body may reuse, with the spans of scratch that they hold."""
+
+    def __init__(self, memory: Memory, arrays: dict[Node, Array], placed: Mapping[Node, Buffer]) -> None:
+        self._memory, self._code, self.arrays, self._placed = memory, memory.code, arrays, placed
+        self.owned: dict[Node, list[Span]] = {}
+
+    def run(self, step: Step, stored: set[Node]) -> None:
+        node = step.nodes[0]
+        if isinstance(node, Constant):
+            self.arrays[node] = self._memory.constant(node)
+        elif is_in_registers(node):
+            self._evaluate(node)
+        elif isinstance(node, Claim):
+            self._claim(node, node.sources[0] in step.finished)
+        elif isinstance(node, Control):
+            self._control(node, stored)
+        elif is_fill(node):
+            value = Reader(self._code, self.arrays)(node.sources[0].core, (0,) * len(node.shape))
+            fill(buffer := self._allocate(node), value)
+            self.arrays[node] = buffer.written()
+        else:
+            self._nest(step)
+        for each in step.finished:
+            self.arrays.pop(each, None)
+            self._memory.release(self.owned.pop(each, ()))
+
+    def _allocate(self, node: Node) -> Buffer:
+        if node.base is not None:
+            return self._take_over(node, node.base)
+        if node in self._placed:
+            self.owned[node] = []
+            return self._placed[node]
+        if isinstance(node, Flattened):
+            buffer, span = self._memory.allocate(Plan(node.shape, ()), node.dtype)
+        else:
+            buffer, span = self._memory.allocate_like(
+                node.shape, node.lane, node.dtype, getattr(node, "is_stacked", False)
+            )
+        self.owned[node] = [span]
+        return buffer
+
+    def _take_over(self, node: Node, source: Node) -> Buffer:
+        self.owned[node], buffer = self.owned.pop(source), self.arrays[source]
+        assert isinstance(buffer, Buffer)
+        return buffer
+
+    def _evaluate(self, node: Node) -> None:
+        read = Reader(self._code, self.arrays)
+        array = self.arrays[node] = Registers.of(self._code, node.shape, node.dtype, lambda place: read(node, place))
+        if node in self._placed:
+            for place, value in array.elements.items():
+                self._placed[node].store(place, value)
+
+    def _claim(self, node: Claim, is_last: bool) -> None:
+        (source,) = node.sources
+        if is_last and source in self.owned and node not in self._placed:
+            self.arrays[node] = self._take_over(node, source)
+        else:
+            write_all(buffer := self._allocate(node), self.arrays[source].load)
+            self.arrays[node] = buffer.written()
+
+    def _control(self, node: Control, stored: set[Node]) -> None:
+        operands, destinations = [self.arrays[x] for x in node.sources], [*map(self._placed.get, node.results)]
+        for result, (array, spans) in zip(node.results, node.emit(self._memory, operands, destinations), strict=True):
+            self.arrays[result] = array
+            if isinstance(array, Buffer):
+                self.owned[result] = [*spans, *(() if result.base is None else self.owned.pop(result.base))]
+            if result not in stored:
+                self._memory.release(self.owned.pop(result, ()))
+
+    def _nest(self, step: Step) -> None:
+        code, nodes = self._code, step.nodes[::-1]
+        plan, buffers = domain_of(nodes[0]), [*map(self._allocate, nodes)]
+        most = min((most_chunks(node) for node in nodes if isinstance(node, Reduction)), default=64)
+        chunks = 1 if isinstance(nodes[0], Update) else chunks_for(plan, code.lanes, step.length, most)
+        sinks = [self._sink(node, buffer, chunks) for node, buffer in zip(nodes, buffers)]
+        Nest(code, plan, sinks, lambda: Reader(code, self.arrays), chunks).emit()
+        for sink in sinks:
+            if isinstance(sink, Total):
+                sink.finish()
+        self.arrays.update((node, buffer.written()) for node, buffer in zip(nodes, buffers))
+
+    def _sink(self, node: Node, buffer: Buffer, chunks: int) -> Sink:
+        if isinstance(node, Reduction):
+            return Total(self._memory, node, buffer, chunks)
+        if isinstance(node, Update):
+            return Write(node, buffer)
+        if isinstance(node, Flattened):
+            node, buffer = node.sources[0], buffer.reshaped(node.sources[0].shape)
+        return Store(node.plan, lambda read, place: read(node, place), buffer)

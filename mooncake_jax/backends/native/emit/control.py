@@ -1,0 +1,222 @@
+"""Loops, branches and callbacks.
+
+A tiny array that a loop carries is a set of variables. A larger one that each step updates in place has one buffer, its
+home. Any other has two, which change places after each step.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ....ir.loops import Loop
+from ....ir.program import Op, Program
+from ..arrays.nodes import Control, Copy, Formula, Input, Node, Result, writable
+from ..arrays.plans import plan_for
+from ..arrays.translation import filled, scalar, translate, translates, type_of
+from ..code.buffers import Buffer
+from ..code.indices import position
+from ..code.instructions import BYTE, I64, Value
+from ..runtime.callbacks import Callback
+from .bodies import Body
+from .memory import Array, Memory, Registers, Span
+from .nests import write_all
+
+Held = tuple[Array, list[Span]]
+
+
+def body_of(program: Program, lanes: Sequence[int | None]) -> Body:
+    inputs = [Input(*type_of(var), lane=lane) for var, lane in zip(program.inputs, lanes, strict=True)]
+    return Body(inputs, translate(program, inputs))
+
+
+class _Variables:
+    def __init__(self, first: Registers) -> None:
+        self._first, self._code = first, first.code
+        self._variables = {place: first.code.variable(value) for place, value in first.elements.items()}
+
+    def get(self) -> Registers:
+        first = self._first
+        return Registers.of(self._code, first.shape, first.dtype, lambda at: self._code.get(self._variables[at]))
+
+    def set(self, array: Any) -> None:
+        for place, variable in self._variables.items():
+            self._code.set(variable, array.elements[place])
+
+
+class _TwoBuffers:
+    def __init__(self, memory: Memory, first: Buffer, node: Node) -> None:
+        spare, self.span = memory.allocate(node.plan, node.dtype)
+        assert spare.strides == first.strides and spare.room == first.room
+        self._like, self._code = spare, memory.code
+        self._pointers = [memory.code.variable(buffer.address) for buffer in (first, spare)]
+
+    def get(self, which: int = 0) -> Buffer:
+        return self._like.written(pointer=self._code.get(self._pointers[which]), start=0)
+
+    def set(self, _: Any) -> None:
+        for variable, pointer in zip(self._pointers, [self._code.get(each) for each in self._pointers[::-1]]):
+            self._code.set(variable, pointer)
+
+
+class _Home:
+    def __init__(self, buffer: Buffer) -> None:
+        self.get = buffer.written
+
+    def set(self, _: Any) -> None: ...
+
+
+class _Loop(Control):
+    def __init__(self, op: Op, operands: Sequence[Node]) -> None:
+        loop: Loop = op.params["loop"]
+        self._loop, self._is_reversed = loop, op.params.get("reverse", False)
+        consts, carry, xs = loop.split(operands)
+        xs = [x.as_given for x in xs]
+        xs = [Copy(x, is_stacked=True) if x.size and (x.is_tiny or isinstance(x, Formula)) else x for x in xs]
+        lanes = [*(x.lane for x in (*consts, *carry)), *(x.lane - 1 if x.lane else None for x in xs)]
+        self._body = body_of(loop.body, lanes)
+        self._test = None if loop.test is None else body_of(loop.test, lanes)
+        self._homes = {
+            k: at for k, at in enumerate(loop.carried) if not carry[k].is_tiny and self._body.origin(k) == at
+        }
+        starts = [x if x.is_tiny else writable(x, True) if k in self._homes else Copy(x) for k, x in enumerate(carry)]
+        super().__init__([*consts, *starts, *xs])
+        for number, (var, start) in enumerate(zip(op.outputs, starts)):
+            result = Result(self, *type_of(var), start.lane)
+            result.base = start if number in self._homes else None
+        for var, row in zip(op.outputs[len(carry) :], self._body.outputs[len(carry) :]):
+            Result(self, *type_of(var), None if row.is_tiny else row.plan.lane + 1).is_placeable = True
+
+    def emit(self, memory: Memory, operands: Sequence[Any], destinations: Sequence[Any]) -> list[Held]:
+        code, loop, count = memory.code, self._loop, self._loop.carry_count
+        consts, starts, xs = loop.split(operands)
+        slots = [self._slot(memory, number, start) for number, start in enumerate(starts)]
+        stacks = [*map(lambda *each: self._stack(memory, *each), range(count, len(self.results)), destinations[count:])]
+
+        def step(carry: Sequence[Array], at: Any) -> None:
+            rows = [x.row(at) if isinstance(x, Buffer) else Registers(code, x.shape[1:], x.dtype, {}) for x in xs]
+            spares = [slot.get(1) if isinstance(slot, _TwoBuffers) else None for slot in slots]
+            written = [*spares, *(stack.row(at) for stack, _ in stacks)]
+            for slot, result in zip(slots, self._body.emit(memory, [*consts, *carry, *rows], written, self._homes)):
+                slot.set(result)
+
+        if self._test is None:
+            with code.loop(0, loop.length) as counter:
+                at = position(counter)
+                step([slot.get() for slot in slots], loop.length - 1 - at if self._is_reversed else at)
+        else:
+            with code.repeat() as leave_unless:
+                carry = [slot.get() for slot in slots]
+                (goes_on,) = self._test.emit(memory, [*consts, *carry], [None])
+                leave_unless(goes_on.load(()))
+                step(carry, None)
+        finals = [self._final(memory, *each) for each in zip(slots, starts, self.results)]
+        return [*finals, *((stack.written(), spans) for stack, spans in stacks)]
+
+    def _slot(self, memory: Memory, number: int, start: Any) -> Any:
+        node = self.sources[self._loop.carried[number]]
+        if node.is_tiny:
+            return _Variables(Registers.of(memory.code, node.shape, node.dtype, start.load))
+        return _Home(start) if number in self._homes else _TwoBuffers(memory, start, node)
+
+    def _stack(self, memory: Memory, number: int, destination: Buffer | None) -> tuple[Buffer, list[Span]]:
+        if destination is not None:
+            return destination, []
+        row = self._body.outputs[number]
+        buffer, span = memory.allocate_stack(self._loop.length, row.plan, row.dtype)
+        return buffer, [span]
+
+    def _final(self, memory: Memory, slot: Any, start: Any, result: Node) -> Held:
+        if not isinstance(slot, _TwoBuffers):
+            return slot.get(), []
+        # It may have ended in either buffer, and the first is about to be freed.
+        buffer, span = memory.allocate(result.plan, result.dtype)
+        write_all(buffer, slot.get().load)
+        memory.release([slot.span])
+        return buffer.written(), [span]
+
+
+@translates("scan", "while")
+def _loop(op: Op, *operands: Node) -> Sequence[Node]:
+    loop: Loop = op.params["loop"]
+    carry = loop.split(operands)[1]
+    if loop.length == 0:
+        return [*carry, *(filled(scalar(0, type_of(var)[1]), var.aval.shape) for var in op.outputs[len(carry) :])]
+    return _Loop(op, operands).results
+
+
+class _Branches(Control):
+    def __init__(self, op: Op, index: Node, operands: Sequence[Node]) -> None:
+        self._bodies = [body_of(program, [x.lane for x in operands]) for program in op.params["programs"]]
+        self._homes: dict[int, int] = {}
+        for number, node in enumerate(self._bodies[0].outputs):
+            origins = (body.origin(number) for body in self._bodies if not node.is_tiny)
+            if (home := next((at for at in origins if at not in (None, *self._homes.values())), None)) is not None:
+                self._homes[number] = home
+        operands = [writable(x, True) if at in self._homes.values() else x for at, x in enumerate(operands)]
+        super().__init__([index, *operands])
+        for number, var in enumerate(op.outputs):
+            base = operands[self._homes[number]] if number in self._homes else None
+            result = Result(self, *type_of(var), None if base is None else base.lane)
+            result.base, result.is_placeable = base, base is None and not result.is_tiny
+
+    def emit(self, memory: Memory, operands: Sequence[Any], destinations: Sequence[Any]) -> list[Held]:
+        code, (index, *args) = memory.code, operands
+        chosen, blocks = index.load(()), []
+        places = [self._place(memory, args, *each) for each in enumerate(destinations)]
+        written = [x if isinstance(x, Buffer) and k not in self._homes else None for k, (x, _) in enumerate(places)]
+        for body in self._bodies:
+            with code.nested(is_fence=True) as block:
+                for (place, _), result in zip(places, body.emit(memory, args, written, self._homes)):
+                    if result is not None:
+                        place.set(result)
+            blocks.append(block)
+        code.switch(chosen, blocks)
+        return [(place.written() if isinstance(place, Buffer) else place.get(), spans) for place, spans in places]
+
+    def _place(self, memory: Memory, args: Sequence[Any], number: int, destination: Any) -> tuple[Any, list[Span]]:
+        node, code = self.results[number], memory.code
+        if node.is_tiny:
+            return _Variables(Registers.of(code, node.shape, node.dtype, lambda _: code.constant(0, node.dtype))), []
+        if number in self._homes or destination is not None:
+            return args[self._homes[number]] if number in self._homes else destination, []
+        buffer, span = memory.allocate(node.plan, node.dtype)
+        return buffer, [span]
+
+
+translates("cond")(lambda op, index, *operands: _Branches(op, index, operands).results)
+
+
+class _Callback(Control):
+    def __init__(self, op: Op, operands: Sequence[Node]) -> None:
+        super().__init__(operands)
+        avals = [[atom.aval for atom in atoms] for atoms in (op.inputs, op.outputs)]
+        self._callback = Callback(op.params["function"], *avals)
+        for var in op.outputs:
+            Result(self, *type_of(var))
+
+    def emit(self, memory: Memory, operands: Sequence[Any], destinations: Sequence[Any]) -> list[Held]:
+        code, callback, scratch = memory.code, self._callback, memory.scratch
+        span = scratch.take(max(1, callback.size))
+        each = zip((*self.sources, *self.results), callback.offsets)
+        buffers = [memory.row_major(scratch.pointer, x.shape, x.dtype, span[0] + offset) for x, offset in each]
+        for buffer, array in zip(buffers, operands):
+            write_all(buffer, array.load)
+        block = memory.row_major(scratch.pointer, (), BYTE, span[0])
+        code.here("host", (_key(memory, callback), block.address))
+        results: list[Held] = []
+        for node, buffer in zip(self.results, buffers[len(operands) :]):
+            copy, own = memory.allocate(plan_for(node.shape), node.dtype)
+            write_all(copy, buffer.written().load)
+            results.append((copy.written(), [own]))
+        memory.release([span])
+        return results
+
+
+def _key(memory: Memory, callback: Callback) -> Value:
+    """An argument, so that equal kernels with other callbacks still share their code."""
+    memory.keepalive.append(callback)
+    return memory.argument(np.array([callback.key], np.uint64).view(np.uint32), (), I64).load(())
+
+
+translates("pure_callback")(lambda op, *operands: _Callback(op, operands).results)

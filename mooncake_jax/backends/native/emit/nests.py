@@ -1,0 +1,192 @@
+"""One nest of loops: its threads, its vectors, and its two bodies, one for the edges and one that needs no tests."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from .... import tuning
+from ..arrays.nodes import Element, Formula, Node, Read, Update
+from ..arrays.plans import Plan, plan_for
+from ..code.buffers import Buffer
+from ..code.builder import Code
+from ..code.indices import Place, Position, is_below, is_within, position
+from ..code.instructions import BOOL, I64, Value
+from .memory import Array
+from .schedule import positions_in
+
+_DEEPEST = 60  # formulas within formulas, each of which takes a few of Python's frames
+
+
+class _TooDeep(Exception):
+    pass
+
+
+class Reader:
+    """Loads what is stored and computes the rest, each element once. What the nest itself stores, it computes."""
+
+    def __init__(self, code: Code, arrays: Mapping[Node, Array]) -> None:
+        self.code, self._arrays = code, arrays
+        self._known: dict[tuple[Node, Place], Value] = {}
+        self._depth = 0
+
+    def __call__(self, node: Node, place: Place) -> Value:
+        key = node, node.own(place)
+        if (value := self._known.get(key)) is not None:
+            return value
+        if node in self._arrays:
+            value = self._known[key] = self._arrays[node].load(key[1])
+            return value
+        if self._depth >= _DEEPEST:
+            raise _TooDeep(key)
+        if self._depth:
+            return self._compute(*key)
+        pending = [key]
+        while pending:  # what lies too deep is computed first, and then the rest is tried again
+            try:
+                self._compute(*pending[-1])
+                pending.pop()
+            except _TooDeep as deep:
+                self._depth = 0
+                pending.append(deep.args[0])
+        return self._known[key]
+
+    def _compute(self, node: Node, place: Place) -> Value:
+        assert isinstance(node, Formula), "a node is read where it is not stored"
+        self._depth += 1
+        value = self._known[node, place] = node.element(self, place)
+        self._depth -= 1
+        return value
+
+
+class Sink:
+    """What a nest does with the elements of one node. ``level`` loops enclose the span from ``open`` to ``close``."""
+
+    level: int | None = None
+
+    def open(self) -> None: ...
+
+    def step(self, read: Read, positions: Sequence[Position]) -> None: ...
+
+    def close(self, positions: Sequence[Position], chunk: Position) -> None: ...
+
+
+class Store(Sink):
+    def __init__(self, plan: Plan, element: Element, buffer: Buffer) -> None:
+        self._plan, self._element, self._buffer = plan, element, buffer
+
+    def step(self, read: Read, positions: Sequence[Position]) -> None:
+        for place in self._plan.places(positions):
+            self._buffer.store(place, self._element(read, place))
+
+
+class Write(Sink):
+    def __init__(self, node: Update, buffer: Buffer) -> None:
+        self._node, self._buffer = node, buffer
+
+    def step(self, read: Read, positions: Sequence[Position]) -> None:
+        node, buffer = self._node, self._buffer
+        for place in node.domain.places(positions):
+            target, value, is_written = node.write(read, place)
+            if node.combine is not None:
+                value = node.combine(buffer.load(target, is_changing=True), value)
+            buffer.store(target, value, is_written & is_real(read.code, node.domain, positions))
+
+
+def is_real(code: Code, plan: Plan, positions: Sequence[Position]) -> Value:
+    """False in the lanes of the last vector that lie past the end."""
+    return code.constant(True, BOOL) if plan.lane is None else is_below(code, positions[-1], plan.shape[plan.lane])
+
+
+def chunks_for(plan: Plan, lanes: int, length: int, most: int = 64) -> int:
+    """Into how many pieces to cut the outer loop for threads. The shape alone decides, so that sums do not vary."""
+    counts = plan.counts(lanes)
+    wanted = min(most, math.prod(counts) * length // tuning.NATIVE_CHUNK_WORK, *counts[:1]) if counts else 0
+    return 1 if wanted < 2 else -(-counts[0] // -(-counts[0] // wanted))
+
+
+class Nest:
+    def __init__(self, code: Code, plan: Plan, sinks: Sequence[Sink], reader: Callable[[], Any], chunks: int = 1):
+        self._code, self._plan, self._sinks, self._reader = code, plan, sinks, reader
+        self._counts, self._chunks = plan.counts(code.lanes), chunks
+        self._chunk: Position = 0
+
+    def emit(self) -> None:
+        if self._chunks == 1:
+            return self._level([], (0, self._counts[0] if self._counts else 1))
+        code, each = self._code, -(-self._counts[0] // self._chunks)
+        with code.loop(0, self._chunks, op="parallel") as chunk:
+            self._chunk = position(chunk)
+            self._level([], (chunk * each, code.apply("min", chunk * each + each, self._counts[0])))
+
+    def _level(self, counters: list[Value], outer: tuple[Any, Any]) -> None:
+        depth = len(counters)
+        if depth == len(self._counts):
+            return self._versions(counters) if counters else self._body(counters)
+        with self._spanning(counters):
+            count = self._counts[depth]
+            with self._code.loop(*((0, count) if depth else outer), (0, count - 1)) as counter:
+                self._level([*counters, counter], outer)
+
+    @contextlib.contextmanager
+    def _spanning(self, counters: Sequence[Value]) -> Any:
+        sinks = [sink for sink in self._sinks if sink.level == len(counters)]
+        for sink in sinks:
+            sink.open()
+        yield
+        every = [*counters, *[self._code.constant(0, I64)] * (len(self._counts) - len(counters))]
+        for sink in sinks:
+            sink.close(positions_in(self._code, self._plan, every), self._chunk)
+
+    def _body(self, counters: Sequence[Value]) -> None:
+        read, positions = self._reader(), positions_in(self._code, self._plan, counters)
+        with self._spanning(counters):
+            for sink in self._sinks:
+                sink.step(read, positions)
+
+    def _versions(self, counters: Sequence[Value]) -> None:
+        """The general body shows which counters its tests turn on. Where all are settled, a second body omits them."""
+        code = self._code
+        with code.nested() as general:
+            watched = [*counters[:-1], code.pinned(counters[-1], counters[-1].bounds)]
+            code.cuts = {counter: set() for counter in watched}
+            self._body(watched)
+        spans = [_widest_gap(code.cuts[counter], count) for counter, count in zip(watched, self._counts)]
+        code.cuts, settled, steps = {}, math.prod(stop - start for start, stop in spans), math.prod(self._counts)
+        if not 0.4 * steps <= settled < steps or steps < 8 or len(general.instructions) > tuning.NATIVE_LONGEST_NEST:
+            return code.switch(code.constant(0, BOOL), [general])
+        is_settled = code.constant(True, BOOL)
+        with code.nested() as inner:
+            narrowed = [
+                code.pinned(counter, (start, stop - 1)) if stop - start < count or counter is counters[-1] else counter
+                for counter, count, (start, stop) in zip(counters, self._counts, spans)
+            ]
+            self._body(narrowed)
+        for counter, span in zip(counters, spans):
+            is_settled &= is_within(code, position(counter), *span)
+        code.switch(is_settled, [general, inner])
+
+
+def _widest_gap(cuts: Collection[tuple[int, int]], count: int) -> tuple[int, int]:
+    widest, start = (0, 0), 0
+    for low, high in [*sorted(cuts), (count, count)]:
+        widest = max(widest, (start, min(low, count)), key=lambda span: span[1] - span[0])
+        start = max(start, high)
+    return widest
+
+
+def write_all(buffer: Buffer, element: Callable[[Place], Value], length: int = 2) -> None:
+    """Store ``element(place)`` at each place, in the order that suits the buffer."""
+    code, is_dense = buffer.code, 1 in buffer.strides
+    lane = max(range(len(buffer.shape)), key=lambda a: (buffer.strides[a] == 1, buffer.shape[a])) if is_dense else None
+    plan = plan_for(buffer.shape, lane)
+    sink = Store(plan, lambda _, place: element(place), buffer)
+    Nest(code, plan, [sink], lambda: None, chunks_for(plan, code.lanes, length * plan.unrolled)).emit()
+
+
+def fill(buffer: Buffer, value: Value) -> None:
+    """The padding too, so that it takes a single loop."""
+    size = math.prod(buffer.room)
+    write_all(buffer.written(shape=(size,), room=(size,), strides=(1,)), lambda _: value)

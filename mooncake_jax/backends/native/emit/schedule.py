@@ -1,0 +1,202 @@
+"""Fusion: which nodes are stored, and which of those share a nest of loops.
+
+One pass goes from the results back. By the time it reaches a node, it knows every place at which each nest will ask for
+it. A formula is computed inside those nests unless that would repeat too much work. Otherwise it joins the latest nest
+of its kind that comes soon enough, or starts a new one.
+"""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import contextlib
+import math
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any
+
+from .... import tuning
+from ..arrays.nodes import Claim, Control, Copy, Elementwise, Flattened, Formula, Input, Node, Reduction, Result, Update
+from ..arrays.plans import Plan
+from ..code.builder import Code
+from ..code.indices import Index, Place, Position, position, terms_of
+from ..code.instructions import Value
+
+
+class Step:
+    """A nest of loops and the nodes that it stores, or else one node that needs no nest. Rank 0 runs last."""
+
+    def __init__(self, rank: int, probe: _Probe) -> None:
+        self.rank, self.probe = rank, probe
+        self.nodes: list[Node] = []  # latest first
+        self.finished: list[Node] = []  # stored nodes that nothing later reads
+        self.length = 0  # about how many instructions the innermost loop holds
+
+
+def domain_of(node: Node) -> Plan:
+    """The places that the nest for a stored node visits."""
+    if isinstance(node, (Reduction, Update)):
+        return node.domain
+    return node.sources[0].plan if isinstance(node, Flattened) else node.plan
+
+
+def is_in_registers(node: Node) -> bool:
+    return node.is_tiny and isinstance(node, Formula) and not isinstance(node, Copy)
+
+
+def is_fill(node: Node) -> bool:
+    return isinstance(node, Copy) and node.sources[0].core.size == 1 and not node.is_tiny
+
+
+def is_expanding(node: Node) -> bool:
+    """Whether it is large, and much larger than what it is computed from, as an array of pairs is."""
+    return node.size * node.dtype.itemsize >= tuning.NATIVE_LEAST_RECOMPUTED and node.size >= 8 * node.support
+
+
+def positions_in(code: Code, plan: Plan, counters: Sequence[Value]) -> list[Position]:
+    """Where each loop of the plan stands."""
+    found = [position(counter) for counter in counters]
+    if plan.lane is not None:
+        lanes = plan.lanes(code.lanes)
+        found.append((found.pop() if len(found) == len(plan.loops) else 0) * lanes + position(code.lane(lanes)))
+    return found
+
+
+class _Probe:
+    """The loops of one kind of nest, in code that is thrown away. As a ``Read``, it notes what is asked for."""
+
+    def __init__(self, plan: Plan, lanes: int) -> None:
+        self.code, self.counts, self._open = Code(lanes), plan.counts(lanes), contextlib.ExitStack()
+        counters = [self._open.enter_context(self.code.loop(0, count)) for count in self.counts]
+        self.positions = positions_in(self.code, plan, counters)
+        self.asked: list[tuple[Node, Place]] = []
+        self._runs: dict[Place, int] = {}
+
+    def __call__(self, node: Node, place: Place) -> Value:
+        self.asked.append((node, place := node.own(place)))
+        return self.code.pure("load", [value for at in place for value, _ in terms_of(at)], node.dtype, (node, place))
+
+    def runs(self, place: Place) -> int:
+        """How often an element at this place is computed, once it has been moved out of the loops that it can be."""
+        if (found := self._runs.get(place)) is None:
+            depth = max((value.block.depth for at in place if type(at) is Index for value, _ in at.terms), default=0)
+            found = self._runs[place] = math.prod(self.counts[:depth])
+        return found
+
+
+def in_order(outputs: Sequence[Node]) -> list[Node]:
+    """What the outputs need. An update in place comes as late as it can, after whatever reads the old values."""
+    found, pending = set(outputs), list(outputs)
+    while pending:
+        fresh = set(pending.pop().sources) - found
+        found |= fresh
+        pending += fresh
+    depths: dict[Node, int] = {}
+    for node in sorted(found, key=lambda node: node.number):
+        depths[node] = max((depths[x] + isinstance(x, Claim) for x in node.sources), default=0)
+    ordered = sorted((node for node in depths if not isinstance(node, Claim)), key=depths.__getitem__)
+    return [each for node in ordered for each in (*(x for x in node.sources if isinstance(x, Claim)), node)]
+
+
+class Schedule:
+    """``steps``, in the order in which they run. The ``outputs``, and whatever is ``placed``, must be stored."""
+
+    def __init__(self, nodes: Sequence[Node], outputs: Collection[Node], placed: Collection[Node], lanes: int) -> None:
+        self.steps: list[Step] = []
+        self._lanes, self._outputs = lanes, outputs
+        self._asked: dict[Node, dict[Step, set[Place]]] = collections.defaultdict(dict)
+        self._needed = {*outputs, *placed}  # whole, and not element by element
+        self._claimed: dict[Node, int] = {}  # the rank of the step that would take over a node's memory
+        self._nests: dict[Hashable, list[Step]] = collections.defaultdict(list)
+        self._probes: dict[Hashable, _Probe] = {}
+        self.stored: set[Node] = set()
+        for node in reversed(nodes):
+            if node in self._asked or node in self._needed:
+                self._place(node, self._asked.pop(node, {}))
+        self.steps.reverse()
+
+    def _place(self, node: Node, asked: dict[Step, set[Place]]) -> None:
+        claims = (self._claimed.get(x, -1) for x in node.sources if x.size >= node.size) if self._claimed else ()
+        earliest = max(claims, default=-1) + 1
+        if self._is_inlined(node, asked, earliest):
+            for step, places in asked.items():
+                self._ask_sources(node, step, places)
+            return
+        self.stored.add(node)
+        if isinstance(node, Result):
+            self._needed.add(node.sources[0])
+            last = min(asked, key=lambda step: step.rank, default=None)
+        elif isinstance(node, Input):
+            last = min(asked, key=lambda step: step.rank, default=None)
+        else:
+            last = min([*asked, self._step_for(node, asked, earliest)], key=lambda step: step.rank)
+        if last is not None and node not in self._outputs:
+            last.finished.append(node)
+
+    def _is_inlined(self, node: Node, asked: dict[Step, set[Place]], earliest: int) -> bool:
+        if node in self._needed or not isinstance(node, Formula) or isinstance(node, Copy) or node.is_tiny:
+            return False
+        if earliest and any(step.rank < earliest for step in asked):
+            return False
+        if node.is_view:
+            return True
+        plan, is_large = node.plan, is_expanding(node)
+        runs = sum(step.probe.runs(place) for step, places in asked.items() for place in places)
+        once = math.prod(plan.counts(self._lanes)) * plan.unrolled
+        if is_large:
+            return max(runs / once, sum(map(len, asked.values())) / plan.unrolled) <= tuning.NATIVE_MOST_RECOMPUTED
+        has_room = all(step.length < tuning.NATIVE_LONGEST_NEST for step in asked)
+        return has_room and runs <= 1.5 * once and sum(map(len, asked.values())) <= 2 * plan.unrolled
+
+    def _step_for(self, node: Node, asked: dict[Step, set[Place]], earliest: int) -> Step:
+        is_nest = isinstance(node, (Formula, Reduction, Flattened, Update)) and not is_fill(node)
+        plan = domain_of(node) if is_nest else Plan((), ())
+        if (probe := self._probes.get(plan.kind)) is None:
+            probe = self._probes[plan.kind] = _Probe(plan, self._lanes)
+        places = set(plan.places(probe.positions))
+        is_shared = is_nest and bool(plan.loops) and not isinstance(node, Update)
+        step = self._nest_to_join(node, plan, places, asked, earliest) if is_shared else None
+        if step is None:
+            self.steps.append(step := Step(len(self.steps), probe))
+            self._nests[plan.kind] += [step] * is_shared
+        step.nodes.append(node)
+        if is_nest:
+            self._ask_sources(node, step, places)
+        elif is_fill(node):
+            self._ask(node.sources[0].core, step, [(0,) * len(node.shape)])
+        if isinstance(node, (Control, Claim, Update)):
+            for source in node.sources if node.base is None else [node.base]:
+                self._needed.add(source)
+                self._ask(source, step, ())
+        if isinstance(node, Claim):
+            self._claimed.setdefault(node.sources[0], step.rank)
+        return step
+
+    def _nest_to_join(
+        self, node: Node, plan: Plan, places: set[Place], asked: dict[Step, set[Place]], earliest: int
+    ) -> Step | None:
+        if first := max(asked, key=lambda step: step.rank, default=None):
+            # It can share the loops of a reader that takes each element just as it is made.
+            is_in_step = isinstance(node, Formula) and first.probe is self._probes[plan.kind] and asked[first] <= places
+            earliest = max(earliest, first.rank + (not is_in_step))
+        nests = self._nests[plan.kind]
+        later = bisect.bisect_left(nests, earliest, key=lambda step: step.rank)
+        return next((step for step in nests[later : later + 4] if step.length < tuning.NATIVE_LONGEST_NEST), None)
+
+    def _ask(self, node: Node, step: Step, places: Any) -> None:
+        self._asked[node].setdefault(step, set()).update(places)
+
+    def _ask_sources(self, node: Node, step: Step, places: Collection[Place]) -> None:
+        step.length += node.cost * len(places)
+        if isinstance(node, (Elementwise, Copy, Flattened)):
+            for source in node.sources:
+                self._ask(source, step, places if source.shape == node.shape else map(source.own, places))
+            return
+        probe = step.probe
+        compute = (
+            node.element if isinstance(node, Formula) else node.term if isinstance(node, Reduction) else node.write
+        )  # type: ignore[attr-defined]
+        for place in places:
+            compute(probe, place)
+        for source, place in probe.asked:
+            self._asked[source].setdefault(step, set()).add(place)
+        probe.asked.clear()

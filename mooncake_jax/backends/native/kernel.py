@@ -1,0 +1,103 @@
+"""A program of basic ops as one function of machine code, and the primitive by which XLA calls it."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.interpreters import mlir
+
+from ... import _compat
+from ...ir.program import Program
+from .arrays import indexing, moves, reductions  # noqa: F401  (they register their translations)
+from .arrays.nodes import Formula, Input, Node
+from .arrays.translation import TRANSLATIONS, translate, type_of
+from .code.builder import Code
+from .code.instructions import printed, remove_dead, walk
+from .code.llvm import Module
+from .emit import control  # noqa: F401
+from .emit.bodies import Body
+from .emit.memory import Memory
+from .runtime import compiler
+
+BASIC_OPS = frozenset(TRANSLATIONS)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Kernel:
+    """It takes the program's inputs and then the ``constants``, and gives its outputs and then the scratch memory."""
+
+    code: Code
+    vector_bits: int
+    out_avals: Sequence[Any]
+    constants: Sequence[Any]
+    scratch_size: int
+    scratch_margin: int
+    keepalive: Sequence[Any]
+
+    def __str__(self) -> str:
+        return "\n".join(printed(self.code.root))
+
+    @functools.cached_property
+    def text(self) -> str:
+        return Module(self.code.root, len(self.out_avals), self.scratch_margin).text
+
+    def compiled(self) -> str:
+        """The name of its target."""
+        for value in walk(self.code.root):
+            if value.op in ("library", "rarely"):
+                compiler.link(value.detail + "f" * (value.dtype.itemsize == 4))
+        return compiler.registered(self.text, self.vector_bits)
+
+    def __call__(self, *arrays: Any) -> Sequence[Any]:
+        call = _Call(self.compiled(), self.out_avals, self.scratch_size, self.keepalive)
+        return _kernel_p.bind(*arrays, *self.constants, call=call)[:-1]
+
+
+def generate(program: Program, vector_bits: int, itemsize: int) -> Kernel:
+    """A vector has as many lanes as suit elements of ``itemsize`` bytes."""
+    code = Code(vector_bits // 8 // itemsize)
+    memory = Memory(code, len(program.inputs))
+    inputs = [Input(*type_of(var)) for var in program.inputs]
+    args = [memory.external("argument", number, x.shape, x.dtype) for number, x in enumerate(inputs)]
+    results = [memory.external("result", number, *type_of(atom)) for number, atom in enumerate(program.outputs)]
+    Body(inputs, translate(program, [*map(_laid_out, inputs)])).emit(memory, args, results)
+    remove_dead(code.root)
+    scratch = memory.scratch
+    return Kernel(
+        code, vector_bits, program.out_avals, memory.constants, scratch.size, scratch.margin, memory.keepalive
+    )
+
+
+def _laid_out(x: Node) -> Node:
+    """An argument whose vectors would not lie in a row gets a copy in which they do, if it is read often."""
+    lane = x.plan.lane
+    if lane is None or set(x.shape[lane + 1 :]) <= {1}:
+        return x
+    node = Formula(x.shape, x.dtype, [x], lambda read, place: read(x, place), 4)
+    node.as_given = x
+    return node
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Call:
+    name: str
+    out_avals: Sequence[Any]
+    scratch_size: int
+    keepalive: Sequence[Any]
+
+
+_kernel_p = _compat.Primitive("mooncake_kernel")
+_kernel_p.multiple_results = True
+_kernel_p.def_impl(lambda *arrays, call: jax.jit(functools.partial(_kernel_p.bind, call=call))(*arrays))
+_kernel_p.def_abstract_eval(lambda *_, call: [*call.out_avals, jax.core.ShapedArray((call.scratch_size,), np.uint8)])
+
+
+def _lowered(context: Any, *operands: Any, call: _Call) -> Any:
+    context.module_context.add_keepalive(call.keepalive) if call.keepalive else None
+    return jax.ffi.ffi_lowering(call.name)(context, *operands)
+
+
+mlir.register_lowering(_kernel_p, _lowered, platform="cpu")

@@ -1,0 +1,1 @@
+"""Compiling a kernel in this process, and having XLA call it."""

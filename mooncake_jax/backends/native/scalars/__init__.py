@@ -1,0 +1,1 @@
+"""What each elementwise primitive does to one element, or to a vector of them."""

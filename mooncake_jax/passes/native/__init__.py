@@ -1,0 +1,1 @@
+"""At lowering for a CPU: finding the regions of a program that are worth compiling natively."""

@@ -1,0 +1,174 @@
+"""A program in the basic ops that the generator knows: calls inlined, the rest expanded, and nothing computed twice."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from ... import _compat
+from ...backends.native import costs
+from ...backends.native.arrays.translation import element_type
+from ...backends.native.expansions.table import cpu_branch, expansion
+from ...backends.native.kernel import BASIC_OPS
+from ...ir.loops import Loop
+from ...ir.nests import WRAPPED
+from ...ir.program import Atom, Const, Op, Program, Var
+from ...ir.read import CALLS, callee, inner_programs, program_of
+from ...ir.stage import any_promotion, stage, x64_for
+from ...ir.traits import BARRIERS, LOOPS, UNREPEATABLE
+from ...ops.kernel import definition
+
+# In one straight line. Calls that share their bodies may unfold to more than any program could be written with.
+_MOST_OPS = 100_000
+
+
+@dataclasses.dataclass
+class Unsupported(Exception):
+    op: Op
+    reason: str
+
+
+def cpu_half(op: Op) -> Program | None:
+    """For a choice between platforms, the program of its operands that a CPU runs."""
+    if op.name != "cond" or not op.params.get("branches_platforms"):
+        return None
+    branch = inner_programs(op)[cpu_branch(op.params["branches_platforms"])]
+    return Program([Var(op.inputs[0].aval), *branch.inputs], branch.ops, branch.outputs)
+
+
+class Simplifier:
+    """It remembers what it has made of each program and each signature."""
+
+    def __init__(self) -> None:
+        self._programs: dict[Program, Program | Unsupported] = {}
+        self._expansions: dict[Hashable, Program] = {}
+        self._alone: dict[Hashable, Program] = {}
+
+    def of_op(self, op: Op) -> Program:
+        return self.basic(self._alone.setdefault(_hashable(op.signature) or op, op.alone()))
+
+    def basic(self, program: Program) -> Program:
+        """Raises ``Unsupported``."""
+        if program not in self._programs:
+            try:
+                line = _Line(self)
+                outputs = line.add_program(program, program.inputs)
+                self._programs[program] = Program(program.inputs, line.ops, outputs).pruned()
+            except Unsupported as refusal:
+                self._programs[program] = refusal
+        if isinstance(found := self._programs[program], Unsupported):
+            raise found
+        return found
+
+    def meaning(self, op: Op) -> Program | None:
+        """The program that an op stands for, or ``None`` if it is basic."""
+        _require_types(op)
+        if op.has_effects:
+            raise Unsupported(op, "it has side effects")
+        if (found := cpu_half(op)) is not None:
+            return found
+        if op.name in BASIC_OPS and op.body is None:
+            if (reason := _lacking(op) or costs.left_to_xla(op)) is not None:
+                raise Unsupported(op, reason)
+            return None
+        if op.name in CALLS:
+            if op.name == "jit" and _compat.has_placement(op.params):
+                raise Unsupported(op, "it places its arrays")
+            return program_of(callee(op.name, op.params))
+        if op.name in WRAPPED and op.name != "shard_map" and op.body is None:
+            return program_of(op.params[WRAPPED[op.name]])
+        return definition(op) or self._expanded(op)
+
+    def _expanded(self, op: Op) -> Program:
+        key = _hashable(op.signature) or op
+        if key not in self._expansions:
+            if isinstance(function := expansion(op), str):
+                raise Unsupported(op, function)
+            with op.eqn.ctx.manager, any_promotion(), x64_for(op.alone()):
+                program, _ = stage(functools.partial(function, **op.params), *(atom.aval for atom in op.inputs))
+            types = [[(atom.aval.shape, atom.aval.dtype) for atom in atoms] for atoms in (program.outputs, op.outputs)]
+            if types[0] != types[1] or op.name in program.names:
+                raise Unsupported(op, "there is no native code for it")
+            self._expansions[key] = program
+        return self._expansions[key]
+
+    def params(self, op: Op) -> Any:
+        """Those that the generator reads, for a basic op."""
+        if op.name in LOOPS:
+            loop = Loop.of(op)
+            test = None if loop.test is None else self.basic(loop.test)
+            loop = dataclasses.replace(loop, body=self.basic(loop.body), test=test)
+            return {"loop": loop, "reverse": op.params.get("reverse", False)}
+        if op.name == "cond":
+            return {"programs": tuple(map(self.basic, inner_programs(op)))}
+        return {"function": _compat.host_function(op.params)} if op.name == "pure_callback" else op.params
+
+
+class _Line:
+    def __init__(self, simplifier: Simplifier) -> None:
+        self._simplifier = simplifier
+        self.ops: list[Op] = []
+        self._known: dict[Hashable, Sequence[Var]] = {}
+        self._scalars: dict[Hashable, Const] = {}
+
+    def add_program(self, program: Program, args: Sequence[Atom]) -> list[Atom]:
+        names: dict[Atom, Atom] = dict(zip(program.inputs, args, strict=True))
+        for op in program.ops:
+            names.update(zip(op.outputs, self._add(op, [names.get(x) or self._constant(x) for x in op.inputs])))
+        return [names.get(atom, atom) for atom in program.outputs]
+
+    def _constant(self, const: Any) -> Const:
+        if const.aval.shape or jax.dtypes.issubdtype(const.aval.dtype, jax.dtypes.extended):
+            return const
+        return self._scalars.setdefault((const.aval.dtype, repr(const.aval.dtype.type(const.value).item())), const)
+
+    def _add(self, op: Op, args: list[Atom]) -> Sequence[Atom]:
+        if (meaning := self._simplifier.meaning(op)) is not None:
+            if op.name == "remat2" and op.params["differentiated"]:  # it is meant to compute things twice
+                with_own_names = _Line(self._simplifier)
+                with_own_names.ops = self.ops
+                return with_own_names.add_program(meaning, args)
+            return self.add_program(meaning, args)
+        if len(self.ops) > _MOST_OPS:
+            raise Unsupported(op, "the program is too long")
+        is_shared = op.name not in BARRIERS and op.name not in UNREPEATABLE
+        key = _hashable((op.name, tuple(op.params.items()), *args)) if is_shared else None
+        if key is None or key not in self._known:
+            outputs = self._known[key] = [Var(var.aval) for var in op.outputs]
+            self.ops.append(Op(op.name, args, outputs, self._simplifier.params(op), op.source, op.eqn))
+        return self._known[key]
+
+
+def _hashable(key: Any) -> Hashable | None:
+    try:
+        hash(key)
+    except TypeError:
+        return None
+    return key
+
+
+def _require_types(op: Op) -> None:
+    for atom in (*op.inputs, *op.outputs):
+        aval = atom.aval
+        if type(aval) is not jax.core.ShapedArray or element_type(aval.dtype) is None:
+            raise Unsupported(op, f"there is no native code for {aval.str_short()}")
+        if not all(isinstance(size, int) for size in aval.shape) or (isinstance(atom, Const) and atom.is_traced):
+            raise Unsupported(op, "its operands are not fixed yet")
+
+
+def _lacking(op: Op) -> str | None:
+    """The uses of a basic op that the generator does not cover."""
+    old, new = (op.inputs or op.outputs)[0].aval.dtype if op.outputs else None, op.outputs and op.outputs[0].aval.dtype
+    is_covered = {
+        "bitcast_convert_type": lambda: old.itemsize == new.itemsize and bool not in (old, new),
+        "dot_general": lambda: not isinstance(op.params["precision"], (lax.DotAlgorithm, lax.DotAlgorithmPreset)),
+        "gather": lambda: op.params["mode"] != lax.GatherScatterMode.ONE_HOT,
+        "pow": lambda: old.kind == "f",
+        "scan": lambda: isinstance(op.params["length"], int),
+    }
+    if op.params.get("accuracy") is not None or (op.name in is_covered and not is_covered[op.name]()):
+        return "there is no native code for this use of it"
+    return None
