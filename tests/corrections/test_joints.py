@@ -211,3 +211,11 @@ def test_a_joint_that_a_selection_discards_costs_nothing():
     assert mj.grad(minmod)(0.0, 1.0) == 0
     assert len(mj.explain(minmod, 0.0, 1.0).rows) < len(mj.explain(unless_negative, 0.0, 1.0).rows)
     assert mj.grad(smaller)(0.0, 1.0) == 1
+
+
+def test_a_joint_within_rounding_of_a_singularity():
+    def binomial(p):  # clamped as NumPyro does it
+        p = jnp.clip(p, np.finfo("f4").tiny, 1 - np.finfo("f4").eps)
+        return special.xlog1py(jnp.array([5.0, 3.0, 0.0]), -p).sum() + jnp.log(p)
+
+    np.testing.assert_allclose(mj.grad(binomial)(jnp.float32(0.25)), 1 / 0.25 - 8 / 0.75, rtol=1e-6)

@@ -202,6 +202,8 @@ class Series:
             return algebra.series(value.items, self.order)
         change = algebra.series([((p - 1, m), p * factor) for (p, m), factor in self.items if p], order - 1)
         slope = SLOPES[function](algebra.series(self.items, order - 1)) * change
+        if slope.lowest < 0:  # it starts within rounding of a singularity
+            raise NoSeriesError
         return value + algebra.series([((p + 1, m), f / (p + 1)) for (p, m), f in slope.items], slope.order + 1)
 
 
