@@ -83,7 +83,7 @@ def prune_call(used_outputs: list[bool], *rest: Any) -> tuple[list[bool], Eqn | 
     jaxpr, used_inputs = pe.dce_jaxpr(open_jaxpr(eqn.params["jaxpr"]), used_outputs)
     inputs = [var for var, used in zip(eqn.invars, used_inputs) if used]
     outputs = [var for var, used in zip(eqn.outvars, used_outputs) if used]
-    params = {**eqn.params, "jaxpr": core.ClosedJaxpr(jaxpr, ())}
+    params = {**eqn.params, "jaxpr": _ClosedJaxpr(jaxpr, ())}
     return used_inputs, eqn.replace(invars=inputs, outvars=outputs, params=params, effects=jaxpr.effects)
 
 

@@ -101,14 +101,16 @@ def _forward(cover: Callable[..., Any], *arrays: Array, tree: Any, scoring: Scor
 
 
 def _pullback(cover: Callable[..., Any], *leaves: Array, tree: Any, scoring: Scoring, by_bias: bool) -> Sequence[Array]:
-    def pull_back(tile: Tile, inputs: Inputs, rows: Sequence[Array], dmixed: Array, live: Any) -> Any:
-        peak, mean_slope, certain = map(tile.rows, rows)
-        query, key, dmixed = tile.rows(inputs.query) * scoring.scale, tile.keys(inputs.key), tile.rows(dmixed)
+    def pull_back(tile: Tile, inputs: Inputs, rows: Sequence[Array], dout: Array, live: Any) -> Any:
+        peak, total, mean_slope, certain = map(tile.rows, rows)
+        query, key = tile.rows(inputs.query) * scoring.scale, tile.keys(inputs.key)
+        # The weights below are not normalised: dividing the cotangent does it with far fewer divisions.
+        dmixed = tile.rows(dout) / total
         products = query @ key.mT
         scores, mask = _scores(tile, products, inputs, scoring)
         weights = shared_decay(scores - peak)
         if live is not None:
-            weights = jnp.where(tile.rows(live), weights, 0)
+            weights, dmixed = (jnp.where(tile.rows(live), a, 0) for a in (weights, dmixed))
         dweights = _dropped(tile, dmixed @ tile.keys(inputs.value).mT, inputs)
         dscores = jnp.where(weights > certain, 0, weights) * (dweights - mean_slope)
         dproducts = dscores if scoring.cap is None else dscores * (scoring.cap * tanh_slope(products))
@@ -122,17 +124,15 @@ def _pullback(cover: Callable[..., Any], *leaves: Array, tree: Any, scoring: Sco
 
     out, peak, total, dout, inputs, live = tree.unflatten(leaves)
     originals, inputs, dout = inputs[:4], _widened(inputs), dout.astype(out.dtype)
-    # The weights above are not normalised: dividing the cotangent does it with far fewer divisions.
-    dmixed = dout / total
     mean_slope = (out * dout).sum(-1, keepdims=True) / total
     if live is not None:
-        query, dmixed, mean_slope = (jnp.where(live, a, 0) for a in (inputs.query, dmixed, mean_slope))
+        query, mean_slope = (jnp.where(live, a, 0) for a in (inputs.query, mean_slope))
         inputs = inputs._replace(query=query)
     sums_like = (inputs.key.mT, inputs.value.mT, inputs.bias if by_bias else None)
     # A key with all of a query's weight has no slope. The difference above would leave its rounding, for a large key
     # to magnify.
     certain = jnp.where(total == 1, 0.5, np.inf).astype(out.dtype)
-    arrays = (inputs, (peak, mean_slope, certain), dmixed, live)
+    arrays = (inputs, (peak, total, mean_slope, certain), dout, live)
     dquery, (dkey, dvalue, dbias) = cover(pull_back, inputs, scoring, arrays, sums_like)
     return [d.astype(a.dtype) for d, a in zip((dquery, dkey.mT, dvalue.mT, dbias), originals) if d is not None]
 
