@@ -121,6 +121,10 @@ NATIVE_LEAST_RECOMPUTED, NATIVE_MOST_RECOMPUTED = 2**18, 8
 NATIVE_LONGEST_NEST = 3000
 # The instructions in a thread's piece of a loop. With fewer, waking the thread takes longer than the piece.
 NATIVE_CHUNK_WORK = 60_000
+# What all the workers of one loop may have of their own, unless they are only two.
+NATIVE_WORKERS_BYTES = 2**26
+# A block of a product's right operand: about half of a core's second-level cache.
+NATIVE_BLOCK_BYTES = 400_000
 # In nanoseconds for each call, the least estimated gain that is worth compiling a kernel for.
 NATIVE_LEAST_GAIN = 1000
 # Larger matrices go to LAPACK, and longer rows to XLA's sort.

@@ -213,8 +213,9 @@ def test_a_joint_that_a_selection_discards_costs_nothing():
     assert mj.grad(smaller)(0.0, 1.0) == 1
 
 
+@jax.enable_x64(False)
 def test_a_joint_within_rounding_of_a_singularity():
     clamped = lambda p: jnp.clip(p, np.finfo("f4").tiny, 1 - np.finfo("f4").eps)  # as NumPyro does it
-    counts = jnp.array([0.0, 2.0, 5.0])
+    counts = jnp.array([0, 2, 5], "f4")
     binomial = lambda p: special.xlog1py(5 - counts, -clamped(p)).sum() + jnp.log(clamped(p))
-    np.testing.assert_allclose(mj.grad(binomial)(0.25), 1 / 0.25 - 8 / 0.75, rtol=1e-6)
+    np.testing.assert_allclose(mj.grad(binomial)(jnp.float32(0.25)), 1 / 0.25 - 8 / 0.75, rtol=1e-6)

@@ -10,6 +10,7 @@ import numpy as np
 
 from ... import _compat
 from ...ir.stage import stage
+from ...target import Target
 from .kernel import generate
 
 _SIZE = 2**20  # large enough for threads
@@ -43,7 +44,7 @@ def _self_test() -> None:
     x = np.arange(_SIZE, dtype=np.int32)
     with _compat.outside_any_trace(), jax.transfer_guard("allow"), jax.disable_jit(False):
         program, _ = stage(lambda x: jax.lax.reduce_max(x * x, [0]), jax.typeof(x))
-        kernel = generate(program, 256, 4)
+        kernel = generate(program, Target("cpu", vector_bits=256))
         (found,) = jax.jit(kernel)(jax.device_put(x, jax.local_devices(backend="cpu")[0]))
         if int(found) != (x * x).max():
             raise RuntimeError("a test kernel gave a wrong result")

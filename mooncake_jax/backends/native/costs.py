@@ -6,6 +6,9 @@ from collections.abc import Iterator, Sequence
 from ... import tuning
 from ...ir.program import Op, Program
 from ...ir.traits import LOOPS, WRITES
+from .scalars.arithmetic import FUNCTIONS
+
+_USUAL_STEPS = 32  # of a `while`
 
 
 def programs_in(op: Op) -> list[Program]:
@@ -29,12 +32,6 @@ def itemsize(program: Program) -> int:
 
 
 def left_to_xla(op: Op) -> str | None:
-    if op.name == "dot_general":
-        (summed, _), (batch, _) = op.params["dimension_numbers"]
-        left = op.inputs[0].aval.shape
-        terms = math.prod(left[axis] for axis in summed)
-        if terms > 8 and op.outputs[0].aval.size * terms > 2**16 * math.prod(left[axis] for axis in batch):
-            return "XLA is faster at this size"
     return None
 
 
@@ -45,3 +42,30 @@ def overwrites_little(program: Program) -> bool:
 
 def is_worthwhile(programs: Sequence[Program], is_nested: bool) -> bool:
     return tuning.NATIVE_LEAST_GAIN < 0 or any(op.name in LOOPS for each in programs for op in _every_op(each))
+
+
+def has_callbacks(program: Program) -> bool:
+    return any(op.name == "pure_callback" for op in _every_op(program))
+
+
+def multiply_adds(op: Op) -> int:
+    (summed, _), _ = op.params["dimension_numbers"]
+    return op.outputs[0].aval.size * math.prod(op.inputs[0].aval.shape[axis] for axis in summed)
+
+
+def is_network(program: Program) -> bool:
+    """Whether it multiplies large matrices."""
+    products = (op for op in _every_op(program) if op.name == "dot_general")
+    return any(multiply_adds(op) >= max(2**20, 16 * op.outputs[0].aval.size) for op in products)
+
+
+def work(program: Program) -> int:
+    """About how many operations on elements it takes."""
+    total = 0
+    for op in program.ops:
+        steps = (op.params["loop"].length or _USUAL_STEPS) if "loop" in op.params else 1
+        size = multiply_adds(op) if op.name == "dot_general" else sum(var.aval.size for var in op.outputs)
+        total += steps * sum(map(work, programs_in(op))) or size * (
+            FUNCTIONS[op.name].cost if op.name in FUNCTIONS else 1
+        )
+    return total

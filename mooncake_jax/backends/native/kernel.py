@@ -11,8 +11,11 @@ from jax.interpreters import mlir
 
 from ... import _compat
 from ...ir.program import Program
-from .arrays import indexing, moves, reductions  # noqa: F401  (they register their translations)
+from ...target import Target
+from . import costs
+from .arrays import indexing, moves, products, reductions  # noqa: F401  (they register their translations)
 from .arrays.nodes import Formula, Input, Node
+from .arrays.plans import rolled, row_major_lane
 from .arrays.translation import TRANSLATIONS, translate, type_of
 from .code.builder import Code
 from .code.instructions import printed, remove_dead, walk
@@ -56,14 +59,15 @@ class Kernel:
         return _kernel_p.bind(*arrays, *self.constants, call=call)[:-1]
 
 
-def generate(program: Program, vector_bits: int, itemsize: int) -> Kernel:
-    """A vector has as many lanes as suit elements of ``itemsize`` bytes."""
-    code = Code(vector_bits // 8 // itemsize)
-    memory = Memory(code, len(program.inputs))
-    inputs = [Input(*type_of(var)) for var in program.inputs]
+def generate(program: Program, target: Target) -> Kernel:
+    vector_bits = target.vector_bits
+    code = Code(vector_bits // 8 // costs.itemsize(program), vector_bits)
+    memory = Memory(code, len(program.inputs), target.threads)
+    inputs = [Input(*type_of(var), row_major_lane(var.aval.shape)) for var in program.inputs]
     args = [memory.external("argument", number, x.shape, x.dtype) for number, x in enumerate(inputs)]
     results = [memory.external("result", number, *type_of(atom)) for number, atom in enumerate(program.outputs)]
-    Body(inputs, translate(program, [*map(_laid_out, inputs)])).emit(memory, args, results)
+    with rolled(costs.is_network(program)):
+        Body(inputs, translate(program, [*map(_laid_out, inputs)])).emit(memory, args, results)
     remove_dead(code.root)
     scratch = memory.scratch
     return Kernel(

@@ -100,7 +100,7 @@ class Partition:
     def _call(self, region: Program) -> Program:
         basic = self._simplifier.basic(region)
         with x64_for(region):
-            return stage(generate(basic, self._target.vector_bits, costs.itemsize(basic)), *region.in_avals)[0]
+            return stage(generate(basic, self._target), *region.in_avals)[0]
 
 
 class _Layout:

@@ -10,8 +10,8 @@ from ..code.buffers import strides_for
 from ..code.indices import Place, bounds, divided, is_below, is_within, value_of
 from ..code.instructions import BOOL, I32, I64, U32, U64, Value
 from ..scalars import arithmetic
-from .nodes import Flattened, Formula, Node, Read, Update
-from .plans import plan_for
+from .nodes import Flattened, Formula, Node, Read, Update, along
+from .plans import plan_for, row_major_lane
 from .translation import broadcast, filled, scalar, translates, type_of
 
 # More pieces than this are written one by one, where fewer are chosen between at each element.
@@ -30,8 +30,8 @@ def rearranged(source: Node, shape: Sequence[int], axes: Sequence[int | None]) -
             compact[axis] = size
     if list(axes) != list(range(len(shape))):
         moved = lambda place: tuple([0 if axis is None else place[axis] for axis in axes])
-        core = view(core, compact, moved, None if core.lane is None else axes[core.lane])
-        core.is_whole_view = True
+        core = view(core, compact, moved, None if core.plan.lane is None else axes[core.plan.lane])
+        core.is_whole_view, core.axes = True, axes
     return broadcast(core, shape)
 
 
@@ -54,7 +54,7 @@ def reshaped(source: Node, shape: Sequence[int]) -> Node:
     # Where axes are merged, a place is found by division. That is free only along an axis that is written out.
     loops = plan_for(tuple(shape)).loops
     if any(len(olds) > 1 and not set(news).isdisjoint(loops) for olds, news in runs):
-        return reshaped(Flattened(source.as_given), shape)
+        return reshaped(Flattened(along(source.as_given, row_major_lane(source.shape))), shape)
 
     def element(read: Read, place: Place) -> Value:
         found = [0] * len(source.shape)
@@ -66,7 +66,8 @@ def reshaped(source: Node, shape: Sequence[int]) -> Node:
             found[olds[0]] = rest
         return read(source, tuple(found))
 
-    node = Formula(shape, source.dtype, [source], element, 0, is_view=True)
+    lanes = (news[-1] for olds, news in runs if source.plan.lane == olds[-1] and shape[news[-1]] >= 8)
+    node = Formula(shape, source.dtype, [source], element, 0, next(lanes, None), is_view=True)
     node.is_whole_view = True
     return node
 
@@ -128,7 +129,15 @@ def _reshape(op: Op, x: Node) -> Node:
     return reshaped(x if order is None else transposed(x, order), op.outputs[0].aval.shape)
 
 
-translates("transpose")(lambda op, x: transposed(x, op.params["permutation"]))
+@translates("transpose")
+def _transpose(op: Op, x: Node) -> Node:
+    order = op.params["permutation"]
+    if x.turned is not None and x.is_read_once and order[-1] != x.lane:
+        other = x.turned()
+        x = other if other is not None and other.lane == order[-1] else x
+    return transposed(x, order)
+
+
 translates("concatenate")(lambda op, *pieces: joined(pieces, op.params["dimension"], op.outputs[0].aval.shape))
 translates("empty")(lambda op: filled(scalar(0, type_of(op.outputs[0])[1]), op.outputs[0].aval.shape))
 

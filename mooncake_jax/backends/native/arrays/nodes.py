@@ -12,7 +12,7 @@ import numpy as np
 from ..code.builder import Code
 from ..code.indices import Place
 from ..code.instructions import Value
-from .plans import Plan, Shape, is_tiny, plan_for
+from .plans import Plan, Shape, is_tiny, plan_for, row_major_lane
 
 _numbers = itertools.count()
 
@@ -33,6 +33,10 @@ class Node:
 
     cost = 1  # about how many instructions one element, or one vector of them, takes
     base: Node | None = None  # the source whose memory it takes over
+    is_view = False
+    is_read_once = False
+    axes: Sequence[int | None] | None = None  # if it only reorders its source, its own axis for each of the source's
+    turned: Callable[[], Node | None] | None = None  # for a product, the same with its vectors along its rows
     is_whole_view = False  # it has each element of its one source once
 
     def __init__(self, shape: Sequence[int], dtype: np.dtype, sources: Sequence[Node] = (), lane: int | None = None):
@@ -55,10 +59,14 @@ class Node:
 class Input(Node):
     """An argument of the kernel, or of the body of a loop or a branch."""
 
+    def __init__(self, shape: Sequence[int], dtype: np.dtype, lane: int | None) -> None:
+        super().__init__(shape, dtype, lane=lane)
+        self.wanted_lanes: set[int] = set()  # by the products that read it
+
 
 class Constant(Node):
     def __init__(self, value: Any, shape: Sequence[int], dtype: np.dtype) -> None:
-        super().__init__(shape, dtype)
+        super().__init__(shape, dtype, lane=row_major_lane(tuple(shape)))
         self.value = value
 
 
@@ -121,6 +129,26 @@ class Flattened(Node):
         super().__init__((source.size,), source.dtype, [source])
 
 
+class Turned(Node):
+    """Its source, stored with its vectors along another axis."""
+
+    def __init__(self, source: Node, lane: int) -> None:
+        super().__init__(source.shape, source.dtype, [source], lane)
+
+
+class Product(Node):
+    """From ``(*batch, *rows, *terms)`` and ``(*batch, *terms, *columns)``. ``groups`` are the three of the result."""
+
+    def __init__(self, left: Node, right: Node, batch: int, terms: int, dtype: np.dtype) -> None:
+        self.groups = left.shape[:batch], left.shape[batch:-terms], right.shape[batch + terms :]
+        self.terms, shape = left.shape[-terms:], sum(self.groups, ())
+        super().__init__(shape, dtype, [left, right], len(shape) - 1)
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(self.shape, tuple(axis for axis, size in enumerate(self.shape) if size > 1), self.lane)
+
+
 class Reduction(Node):
     """``combine`` over the axes of ``domain`` that are not ``kept``, which lists one for each axis of the result."""
 
@@ -134,7 +162,8 @@ class Reduction(Node):
         combine: Callable[[Value, Value], Value],
         identity: Any,
     ) -> None:
-        super().__init__([domain.shape[axis] for axis in kept], dtype, sources)
+        lane = kept.index(domain.lane) if domain.lane in kept else None
+        super().__init__([domain.shape[axis] for axis in kept], dtype, sources, lane)
         self.domain, self.kept, self.term, self.combine, self.identity = domain, kept, term, combine, identity
 
 
@@ -180,6 +209,13 @@ class Result(Node):
 def stacked_lane(shape: Shape) -> int | None:
     lane = plan_for(shape[1:]).lane
     return None if lane is None else lane + 1
+
+
+def along(node: Node, lane: int | None) -> Node:
+    """``node`` with its vectors along ``lane``, if they are not and turning it in squares would pay."""
+    old = node.plan.lane
+    is_worth = lane is not None and old not in (None, lane) and min(node.shape[lane], node.shape[old or 0]) >= 8
+    return Turned(node, lane) if lane is not None and is_worth and node.core is node else node
 
 
 def writable(node: Node, is_stacked: bool = False) -> Node:

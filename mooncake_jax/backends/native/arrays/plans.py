@@ -1,5 +1,7 @@
 """How to visit every element of a shape: which axes are loops, which is taken in vectors, and which are written out."""
 
+import contextlib
+import contextvars
 import functools
 import itertools
 import math
@@ -10,6 +12,18 @@ from .... import tuning
 from ..code.indices import Place, Position
 
 Shape = tuple[int, ...]
+
+_is_rolled = contextvars.ContextVar("is_rolled", default=False)
+
+
+@contextlib.contextmanager
+def rolled(is_rolled: bool) -> Iterator[None]:
+    """In a network, a short leading axis is a batch, and writing it out would gain nothing. Elsewhere it may be x, y, z."""
+    token = _is_rolled.set(is_rolled)
+    try:
+        yield
+    finally:
+        _is_rolled.reset(token)
 
 
 def is_tiny(shape: Shape) -> bool:
@@ -22,9 +36,10 @@ class Plan(NamedTuple):
     shape: Shape
     loops: tuple[int, ...]  # axes, from the outermost in; the others are written out
     lane: int | None = None  # the last of the loops, if it takes a vector at a time
+    width: int = 0  # of that vector, if it is not the shortest that holds the axis
 
     def lanes(self, most: int) -> int:
-        return 1 if self.lane is None else min(most, 1 << (self.shape[self.lane] - 1).bit_length())
+        return 1 if self.lane is None else self.width or min(most, 1 << (self.shape[self.lane] - 1).bit_length())
 
     def counts(self, most_lanes: int) -> tuple[int, ...]:
         """The steps of each loop. A single vector needs none."""
@@ -70,17 +85,18 @@ def _short_axes(shape: Shape, axes: Sequence[int]) -> set[int]:
 
 def plan_for(shape: Shape, lane: int | None = None) -> Plan:
     """``lane`` is the axis along which the data already lies, if that is known."""
-    return _plan_for(shape, lane, tuning.overrides)
+    return _plan_for(shape, lane, _is_rolled.get(), tuning.overrides)
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan_for(shape: Shape, lane: int | None, _: object) -> Plan:
+def _plan_for(shape: Shape, lane: int | None, is_rolled: bool, _: object) -> Plan:
     if is_tiny(shape):
         return Plan(shape, ())
     if lane is None or shape[lane] <= tuning.NATIVE_TINY_SIDE:
         lane = _lane_axis(shape)
     others = [axis for axis in range(len(shape)) if axis != lane]
-    short = _short_axes(shape, others)
+    is_long = is_rolled and lane == len(shape) - 1 and shape[lane] >= 8
+    short = {axis for axis in others if shape[axis] == 1} if is_long else _short_axes(shape, others)
     return Plan(shape, (*(axis for axis in others if axis not in short), lane), lane)
 
 
@@ -93,3 +109,9 @@ def plan_in_order(shape: Shape, independent: Sequence[int]) -> Plan:
     while loops and (count := count * shape[loops[-1]]) <= 16 and shape[loops[-1]] <= tuning.NATIVE_TINY_SIDE:
         loops.pop()
     return Plan(shape, tuple(loops))
+
+
+def row_major_lane(shape: Shape) -> int | None:
+    """For an array that XLA has laid out: its last axis, if that fills enough of a vector."""
+    last = max((axis for axis, size in enumerate(shape) if size > 1), default=None)
+    return last if last is not None and shape[last] >= 8 else None

@@ -43,6 +43,9 @@ def translate(program: Program, inputs: Sequence[Node]) -> list[Node]:
     for op in program.ops:
         found = _contracted(op, products, nodes) or TRANSLATIONS[op.name](op, *map(nodes.__getitem__, op.inputs))
         nodes.update(zip(op.outputs, [found] if isinstance(found, Node) else found, strict=True))
+        for var in op.outputs:
+            is_new = all(nodes[var] is not nodes[atom] for atom in op.inputs)
+            nodes[var].is_read_once = uses[var] == 1 and (is_new or nodes[var].is_read_once)
     return [nodes[atom] for atom in program.outputs]
 
 

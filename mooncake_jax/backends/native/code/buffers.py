@@ -26,8 +26,8 @@ _MOST_SHUFFLED_STEP = 4
 class Scratch:
     """The kernel's working memory, which XLA allocates. Offsets are fixed when the code is generated."""
 
-    def __init__(self, code: Code) -> None:
-        self.pointer = code.pure("scratch", (), POINTER)
+    def __init__(self, pointer: Value) -> None:
+        self.pointer = pointer
         self.margin = 0  # before and after all the buffers
         self._end = 0
         self._gaps: list[tuple[int, int]] = []
@@ -79,6 +79,11 @@ class Buffer:
     @property
     def address(self) -> Value:
         return self.code.pure("offset", (self.pointer, value_of(self.code, self.start)), POINTER, 1)
+
+    @property
+    def lane(self) -> int | None:
+        """The axis along which its elements are neighbours."""
+        return next((axis for axis, size in enumerate(self.shape) if size > 1 and self.strides[axis] == 1), None)
 
     def is_at(self, other: Any) -> bool:
         return type(other) is Buffer and self.pointer is other.pointer and self.start == other.start

@@ -25,8 +25,8 @@ _COMMUTATIVE = frozenset({"add", "mul", "and", "or", "xor", "eq", "ne"})
 class Code:
     """One kernel. ``lanes`` is how many elements its vector loops take at a time."""
 
-    def __init__(self, lanes: int) -> None:
-        self.lanes = lanes
+    def __init__(self, lanes: int, vector_bits: int) -> None:
+        self.lanes, self.vector_bits = lanes, vector_bits
         self.root = self.block = Block(self, None, True)
         self.cuts: dict[Value, set[tuple[int, int]]] = {}  # by loop counter, the spans where a test on it turns
         self._known: dict[Any, Value] = {}
@@ -109,6 +109,8 @@ class Code:
             return args[0]
         if dtype == BOOL and op in ("and", "or"):
             return args[0] if last == (op == "and") else args[1]
+        if op == "div" and dtype.kind != "f" and args[0].op == "const" and min(args[0].detail, last - 1) >= 0:
+            return self.constant(args[0].detail // last, dtype)
         if op == "div" and dtype.kind == "f" and abs(math.frexp(last)[0]) == 0.5 and 2**-100 < abs(last) < 2**100:
             return args[0] * (1 / last)
         return None
@@ -166,14 +168,27 @@ class Code:
         block.is_open = False
 
     @contextlib.contextmanager
-    def loop(self, start: Any, stop: Any, bounds: tuple[int, int] | None = None, op: str = "for") -> Iterator[Value]:
-        """Gives the counter. With ``op="parallel"`` the steps may run at once, and may use no variable from outside."""
+    def loop(self, start: Any, stop: Any, bounds: tuple[int, int] | None = None) -> Iterator[Value]:
+        """Gives the counter, which must stay within ``bounds``, both included."""
         ends = [end if type(end) is Value else self.constant(end, I64) for end in (start, stop)]
-        with self.nested(is_fence=op == "parallel") as block:
+        with self.nested() as block:
             counter = Value("counter", (), I64, 1, None, block, next(self._numbers))
             counter.bounds = bounds or (start, stop - 1)
             yield counter
-        self.here(op, (counter, *ends)).blocks = [block]
+        self.here("for", (counter, *ends)).blocks = [block]
+
+    @contextlib.contextmanager
+    def parallel(self, count: int, workers: Callable[[], int]) -> Iterator[tuple[Value, Value]]:
+        """Steps that may run at once, and use no variable from outside. Gives a step's number, and its worker's.
+
+        No two steps that overlap in time have the same worker, whose number is below ``workers()``.
+        """
+        with self.nested(is_fence=True) as block:
+            counter, worker = (Value("counter", (), I64, 1, None, block, next(self._numbers)) for _ in range(2))
+            counter.bounds = 0, count - 1
+            yield counter, worker
+        ends = self.constant(count, I64), self.constant(workers(), I64)
+        self.here("parallel", (counter, worker, *ends)).blocks = [block]
 
     @contextlib.contextmanager
     def repeat(self) -> Iterator[Callable[[Value], Any]]:

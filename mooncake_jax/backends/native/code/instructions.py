@@ -117,8 +117,10 @@ def printed(block: Block, indent: str = "") -> Iterator[str]:
 
     for value in block.instructions:
         args = [*map(name, value.args), *([] if value.detail is None else [repr(value.detail)])]
-        if value.op in ("for", "parallel"):
-            yield f"{indent}{'' if value.op == 'for' else 'parallel '}for {args[0]} in range({', '.join(args[1:])}):"
+        if value.op == "for":
+            yield f"{indent}for {args[0]} in range({args[1]}, {args[2]}):"
+        elif value.op == "parallel":
+            yield f"{indent}parallel for {args[0]} in range({args[2]}), by worker {args[1]} of {args[3]}:"
         elif value.dtype is None:
             yield f"{indent}{value.op}({', '.join(args)}){':' if value.blocks else ''}"
         else:

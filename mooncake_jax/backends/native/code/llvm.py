@@ -56,8 +56,7 @@ class Module:
 
     def __init__(self, root: Block, scratch_result: int, scratch_margin: int) -> None:
         self.scratch = scratch_result, scratch_margin
-        self.names: dict[Value, str] = {}
-        self.numbers = itertools.count()
+        self.tasks: dict[tuple[str, ...], str] = {}
         self.definitions: dict[str, str] = {}
         kernel = _Function(self)
         kernel.block(root)
@@ -67,7 +66,9 @@ class Module:
 
 class _Function:
     def __init__(self, module: Module) -> None:
-        self._module, self._names = module, module.names
+        self._module, self._numbers = module, itertools.count()
+        self._names: dict[Value, str] = {}
+        self._records: dict[str, str] = {}
         self._slots: list[str] = []
         self._lines: list[str] = []
         self._exits: list[str] = []  # of the enclosing `repeat`s
@@ -85,7 +86,7 @@ class _Function:
         return f"{_type(value.dtype, value.lanes)} {self.name(value)}"
 
     def _fresh(self) -> str:
-        return f"%v{next(self._module.numbers)}"
+        return f"%v{next(self._numbers)}"
 
     def _let(self, text: str) -> str:
         self._lines.append(f"{(name := self._fresh())} = {text}")
@@ -292,24 +293,27 @@ class _Function:
             jump = f"br label {after}"
         self._label(after)
 
-    def _parallel(self, value: Value, counter: Value, start: Value, stop: Value) -> None:
-        """The body becomes a function of a step's number, and of a record of the values that it reads from outside."""
+    def _parallel(self, value: Value, counter: Value, worker: Value, count: Value, workers: Value) -> None:
+        """The body becomes a function, which gets what it reads from outside in a record. Equal bodies share one."""
         inner = list(walk(value.blocks[0]))
-        own = {counter, *inner, *(each.args[0] for each in inner if each.op == "for")}
+        own = {counter, worker, *inner, *(each.args[0] for each in inner if each.op == "for")}
         read = dict.fromkeys(arg for each in inner for arg in each.args if arg not in own)
-        outer = {x: self.name(x) for x in read if self.name(x)[0] == "%"}
+        outer, task = [x for x in read if self.name(x)[0] == "%"], _Function(self._module)
+        task._names.update({x: self.name(x) for x in read if self.name(x)[0] != "%"})
         record = f"{{{', '.join(_type(x.dtype, x.lanes) for x in outer)}}}"
-        slot, task = self._slot(record), _Function(self._module)
+        slot = self._records.get(record) or self._records.setdefault(record, self._slot(record))
         for number, x in enumerate(outer):
             here = self._let(f"getelementptr {record}, ptr {slot}, i32 0, i32 {number}")
             self._lines.append(f"store {self.typed(x)}, ptr {here}")
             there = task._let(f"getelementptr {record}, ptr %record, i32 0, i32 {number}")
-            self._names[x] = task._let(f"load {_type(x.dtype, x.lanes)}, ptr {there}")
-        name = f"@task{next(self._module.numbers)}"
+            task._names[x] = task._let(f"load {_type(x.dtype, x.lanes)}, ptr {there}")
+        parameters = f"(ptr %record, {task.typed(counter)}, {task.typed(worker)})"
         task.block(value.blocks[0])
-        task.define(f"void {name}(ptr %record, {self.typed(counter)})", "ret void")
-        self._names.update(outer)
-        args = ["ptr %frame", f"ptr {name}", f"ptr {slot}", self.typed(stop)]
+        name = self._module.tasks.setdefault(
+            (parameters, *task._slots, *task._lines), f"@task{len(self._module.tasks)}"
+        )
+        task.define(f"void {name}{parameters}", "ret void")
+        args = ["ptr %frame", f"ptr {name}", f"ptr {slot}", self.typed(count), self.typed(workers)]
         self._lines.append(self._call("void", "mooncake_parallel", args))
 
     def _host(self, value: Value, key: Value, data: Value) -> None:

@@ -2,15 +2,35 @@
 
 import collections
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-from ..arrays.nodes import Claim, Constant, Control, Copy, Flattened, Formula, Input, Node, Reduction, Result, Update
+from ..arrays.nodes import (
+    Claim,
+    Constant,
+    Control,
+    Copy,
+    Flattened,
+    Formula,
+    Input,
+    Node,
+    Product,
+    Reduction,
+    Result,
+    Turned,
+    Update,
+    along,
+)
 from ..arrays.nodes import origin as origin_of
 from ..arrays.plans import Plan
 from ..code.buffers import Buffer
+from ..code.indices import value_of
+from .blocks import Blocking
 from .memory import Array, Memory, Registers, Span
 from .nests import Nest, Reader, Sink, Store, Write, chunks_for, fill, write_all
 from .schedule import Schedule, Step, domain_of, in_order, is_fill, is_in_registers
-from .sums import Total, most_chunks
+from .sums import Total, TotalInEpilogue, most_chunks
+from .tiles import emit_products
+from .turns import write_turned
 
 
 class Body:
@@ -37,10 +57,12 @@ class Body:
                 # Only its own updates may be in a home at the end, or the last moves would overwrite each other.
                 outputs[number] = node if self.origin(number) == homes[number] else Copy(node)
             elif destination is not None and node.size:
-                if (first := _first_written(node, claims, self.outputs)) is None or first in placed:
+                if isinstance(turned := along(node, destination.lane), Turned) and turned is not node:
+                    first = outputs[number] = turned
+                elif (first := _first_written(node, claims, self.outputs)) is None or first in placed:
                     first = outputs[number] = Copy(node)
                 placed[first] = destination
-        schedule = Schedule(in_order(outputs), set(outputs), placed, memory.code.lanes)
+        schedule = Schedule(in_order(outputs), set(outputs), placed, memory.code)
         frame = _Frame(memory, dict(zip(self.inputs, args, strict=True)), placed)
         frame.owned.update((self.inputs[index], []) for index in homes.values())
         for step in schedule.steps:
@@ -50,7 +72,7 @@ class Body:
             array, target = frame.arrays[node], args[homes[number]] if number in homes else destination
             results.append(Registers.of(memory.code, node.shape, node.dtype, array.load) if target is None else None)
             if isinstance(target, Buffer) and node.size and not target.is_at(array) and not is_in_registers(node):
-                write_all(target, array.load)
+                write_all(memory, target, array.load)
         for spans in frame.owned.values():
             memory.release(spans)
         return results
@@ -73,7 +95,7 @@ def _first_written(node: Node, claims: Mapping[Node, int], outputs: Sequence[Nod
             return found
     if isinstance(node, Formula):
         return found if node.is_view and not node.is_tiny else node
-    return node if isinstance(node, Reduction) or (isinstance(node, Result) and node.is_placeable) else found
+    return node if isinstance(node, (Reduction, Product)) or (isinstance(node, Result) and node.is_placeable) else found
 
 
 class _Frame:
@@ -84,8 +106,12 @@ class _Frame:
         self.owned: dict[Node, list[Span]] = {}
 
     def run(self, step: Step, stored: set[Node]) -> None:
-        node = step.nodes[0]
-        if isinstance(node, Constant):
+        node = (step.products or step.nodes)[0]
+        if step.products:
+            self._products(step)
+        elif isinstance(node, Turned):
+            self._turn(node)
+        elif isinstance(node, Constant):
             self.arrays[node] = self._memory.constant(node)
         elif is_in_registers(node):
             self._evaluate(node)
@@ -95,7 +121,7 @@ class _Frame:
             self._control(node, stored)
         elif is_fill(node):
             value = Reader(self._code, self.arrays)(node.sources[0].core, (0,) * len(node.shape))
-            fill(buffer := self._allocate(node), value)
+            fill(self._memory, buffer := self._allocate(node), value)
             self.arrays[node] = buffer.written()
         else:
             self._nest(step)
@@ -135,7 +161,7 @@ class _Frame:
         if is_last and source in self.owned and node not in self._placed:
             self.arrays[node] = self._take_over(node, source)
         else:
-            write_all(buffer := self._allocate(node), self.arrays[source].load)
+            write_all(self._memory, buffer := self._allocate(node), self.arrays[source].load)
             self.arrays[node] = buffer.written()
 
     def _control(self, node: Control, stored: set[Node]) -> None:
@@ -147,13 +173,48 @@ class _Frame:
             if result not in stored:
                 self._memory.release(self.owned.pop(result, ()))
 
+    def _turn(self, node: Turned) -> None:
+        (source,), buffer, code = node.sources, self._allocate(node), self._code
+        old, new = source.plan.lane, node.lane
+        assert old is not None and new is not None
+        lanes = min(code.lanes, 1 << (min(node.shape[old], node.shape[new]) - 1).bit_length())
+        counts = [-(-size // lanes) if axis in (old, new) else size for axis, size in enumerate(node.shape)]
+        outer = max(range(len(counts)), key=lambda axis: (counts[axis] >= 8 and axis != old, counts[axis]))
+        with self._memory.tasks(counts[outer], 8 * node.size // lanes // counts[outer]) as number:
+            start, read = value_of(code, number), Reader(code, self.arrays)
+            ranges = [(start, start + 1) if axis == outer else (0, count) for axis, count in enumerate(counts)]
+            write_turned(buffer, lambda place: read(source, place), old, new, lanes, ranges)
+        self.arrays[node] = buffer.written()
+
     def _nest(self, step: Step) -> None:
         code, nodes = self._code, step.nodes[::-1]
         plan, buffers = domain_of(nodes[0]), [*map(self._allocate, nodes)]
         most = min((most_chunks(node) for node in nodes if isinstance(node, Reduction)), default=64)
-        chunks = 1 if isinstance(nodes[0], Update) else chunks_for(plan, code.lanes, step.length, most)
+        chunks = 1 if isinstance(nodes[0], Update) else chunks_for(self._memory, plan, step.length + 4, most)
         sinks = [self._sink(node, buffer, chunks) for node, buffer in zip(nodes, buffers)]
-        Nest(code, plan, sinks, lambda: Reader(code, self.arrays), chunks).emit()
+        Nest(code, plan, sinks, lambda: Reader(code, self.arrays)).emit_shared(self._memory, chunks)
+        self._finish(nodes, buffers, sinks)
+
+    def _products(self, step: Step) -> None:
+        code, nodes, first = self._code, step.nodes[::-1], step.products[0]
+        blocking, buffers = Blocking.of(step.products, code), [*map(self._allocate, nodes)]
+        sinks = [
+            TotalInEpilogue(self._memory, node, buffer, first, blocking.grid)
+            if isinstance(node, Reduction)
+            else self._sink(node, buffer, 1)
+            for node, buffer in zip(nodes, buffers)
+        ]
+
+        def epilogue(blocks: Mapping[Node, Array], ranges: Sequence[Any], task: Any) -> None:
+            arrays: Any = collections.ChainMap(dict(blocks), self.arrays)
+            Nest(code, first.plan, sinks, lambda: Reader(code, arrays)).emit(
+                [ranges[a] for a in first.plan.loops], task
+            )
+
+        emit_products(self._memory, step.products, blocking, self.arrays, epilogue)
+        self._finish(nodes, buffers, sinks)
+
+    def _finish(self, nodes: Sequence[Node], buffers: Sequence[Buffer], sinks: Sequence[Sink]) -> None:
         for sink in sinks:
             if isinstance(sink, Total):
                 sink.finish()

@@ -11,16 +11,20 @@ import numpy as np
 
 from ....ir.loops import Loop
 from ....ir.program import Op, Program
-from ..arrays.nodes import Control, Copy, Formula, Input, Node, Result, writable
+from ..arrays.nodes import Control, Copy, Formula, Input, Node, Result, Turned, along, writable
 from ..arrays.plans import plan_for
 from ..arrays.translation import filled, scalar, translate, translates, type_of
 from ..code.buffers import Buffer
 from ..code.indices import position
 from ..code.instructions import BYTE, I64, Value
+from ..costs import has_callbacks, work
 from ..runtime.callbacks import Callback
 from .bodies import Body
 from .memory import Array, Memory, Registers, Span
 from .nests import write_all
+
+# With fewer independent steps, threads are better spent inside each.
+_LEAST_SHARED = 8
 
 Held = tuple[Array, list[Span]]
 
@@ -75,6 +79,14 @@ class _Loop(Control):
         xs = [Copy(x, is_stacked=True) if x.size and (x.is_tiny or isinstance(x, Formula)) else x for x in xs]
         lanes = [*(x.lane for x in (*consts, *carry)), *(x.lane - 1 if x.lane else None for x in xs)]
         self._body = body_of(loop.body, lanes)
+        wanted = [x.wanted_lanes for x in self._body.inputs]
+        turned = [
+            along(x.as_given, *each) if len(each) == 1 and loop.length != 1 else x for x, each in zip(consts, wanted)
+        ]
+        if any(isinstance(new, Turned) and new is not old for new, old in zip(turned, consts)):
+            consts = [new if isinstance(new, Turned) else old for new, old in zip(turned, consts)]
+            lanes[: len(consts)] = [x.lane for x in consts]
+            self._body = body_of(loop.body, lanes)
         self._test = None if loop.test is None else body_of(loop.test, lanes)
         self._homes = {
             k: at for k, at in enumerate(loop.carried) if not carry[k].is_tiny and self._body.origin(k) == at
@@ -100,7 +112,10 @@ class _Loop(Control):
             for slot, result in zip(slots, self._body.emit(memory, [*consts, *carry, *rows], written, self._homes)):
                 slot.set(result)
 
-        if self._test is None:
+        if self._test is None and count == 0 and loop.length >= _LEAST_SHARED and not has_callbacks(loop.body):
+            with memory.tasks(loop.length, work(loop.body) // code.lanes) as at:
+                step([], at)
+        elif self._test is None:
             with code.loop(0, loop.length) as counter:
                 at = position(counter)
                 step([slot.get() for slot in slots], loop.length - 1 - at if self._is_reversed else at)
@@ -131,7 +146,7 @@ class _Loop(Control):
             return slot.get(), []
         # It may have ended in either buffer, and the first is about to be freed.
         buffer, span = memory.allocate(result.plan, result.dtype)
-        write_all(buffer, slot.get().load)
+        write_all(memory, buffer, slot.get().load)
         memory.release([slot.span])
         return buffer.written(), [span]
 
@@ -201,13 +216,13 @@ class _Callback(Control):
         each = zip((*self.sources, *self.results), callback.offsets)
         buffers = [memory.row_major(scratch.pointer, x.shape, x.dtype, span[0] + offset) for x, offset in each]
         for buffer, array in zip(buffers, operands):
-            write_all(buffer, array.load)
+            write_all(memory, buffer, array.load)
         block = memory.row_major(scratch.pointer, (), BYTE, span[0])
         code.here("host", (_key(memory, callback), block.address))
         results: list[Held] = []
         for node, buffer in zip(self.results, buffers[len(operands) :]):
             copy, own = memory.allocate(plan_for(node.shape), node.dtype)
-            write_all(copy, buffer.written().load)
+            write_all(memory, copy, buffer.written().load)
             results.append((copy.written(), [own]))
         memory.release([span])
         return results

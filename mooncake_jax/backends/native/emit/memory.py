@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from .... import tuning
 from ..arrays.nodes import Constant
 from ..arrays.plans import Plan, Shape, plan_for
 from ..code.buffers import Buffer, Scratch, round_up, strides_for
 from ..code.builder import Code
-from ..code.indices import Place, bounds, is_below
-from ..code.instructions import POINTER, Value
+from ..code.indices import Place, Position, bounds, is_below, position
+from ..code.instructions import I64, POINTER, Value
 
 Span = tuple[int, int]
 
@@ -53,8 +55,9 @@ Array = Buffer | Registers
 class Memory:
     """That of one kernel. Its large constants follow its other arguments."""
 
-    def __init__(self, code: Code, argument_count: int) -> None:
-        self.code, self.scratch = code, Scratch(code)
+    def __init__(self, code: Code, argument_count: int, threads: int) -> None:
+        self.code, self.scratch, self._threads = code, Scratch(code.pure("scratch", (), POINTER)), threads
+        self.is_shared = False  # among threads, at the point that is being written
         self.constants: list[Any] = []
         self.keepalive: list[Any] = []
         self._argument_count = argument_count
@@ -91,7 +94,9 @@ class Memory:
         room = tuple(round_up(size, lanes) if axis == plan.lane else size for axis, size in enumerate(plan.shape))
         span = self.scratch.take(max(1, math.prod(room)) * dtype.itemsize)
         strides, block = strides_for(room, order), self.code.block
-        return Buffer(self.scratch.pointer, dtype, plan.shape, room, strides, block, span[0], self.scratch), span
+        # A pointer of its own, so that the code of a task does not depend on where its arrays lie.
+        pointer = self.code.pure("offset", (self.scratch.pointer, self.code.constant(span[0], I64)), POINTER, 1)
+        return Buffer(pointer, dtype, plan.shape, room, strides, block, 0, self.scratch), span
 
     def allocate_stack(self, count: int, row: Plan, dtype: np.dtype) -> tuple[Buffer, Span]:
         return self.allocate(Plan((count, *row.shape), (), None if row.lane is None else row.lane + 1), dtype)
@@ -104,3 +109,34 @@ class Memory:
     def release(self, spans: Sequence[Span]) -> None:
         for span in spans:
             self.scratch.give_back(span)
+
+    def chunks(self, steps: int, work: int, most: int = 64) -> int:
+        """Into how many pieces to cut a loop for threads. Its size alone decides, so that sums do not vary."""
+        wanted = 1 if self.is_shared else min(most, steps, steps * work // tuning.NATIVE_CHUNK_WORK)
+        return 1 if wanted < 2 else -(-steps // -(-steps // wanted))
+
+    @contextlib.contextmanager
+    def in_parallel(self, count: int) -> Iterator[Value]:
+        """Steps that may run at once. What one allocates is its worker's own, and lasts no longer than it does."""
+        code, outer = self.code, self.scratch
+        base, stride = code.here("copy", (outer.pointer,), POINTER), code.here("copy", (), I64)
+        workers = lambda: min(self._threads, count, max(2, tuning.NATIVE_WORKERS_BYTES // max(inner.size, 1)))
+        with code.parallel(count, workers) as (counter, worker):
+            inner = self.scratch = Scratch(code.pure("offset", (base, worker * stride), POINTER, 1))
+            self.is_shared = True
+            yield counter
+        self.scratch, self.is_shared = outer, False
+        span = outer.take(max(1, workers() * inner.size))
+        outer.give_back(span)
+        base.op, base.args, base.detail = "offset", (outer.pointer, code.constant(span[0] + inner.margin, I64)), 1
+        stride.args = (code.constant(inner.size, I64),)
+
+    @contextlib.contextmanager
+    def tasks(self, count: int, work: int) -> Iterator[Position]:
+        """A loop of independent steps, which threads share if there is enough of it. ``work`` is that of one step."""
+        code, chunks = self.code, self.chunks(count, work, 256)
+        each = -(-count // chunks)
+        with contextlib.ExitStack() as loops:
+            start = loops.enter_context(self.in_parallel(chunks)) * each if chunks > 1 else code.constant(0, I64)
+            stop = code.apply("min", start + each, count)
+            yield position(loops.enter_context(code.loop(start, stop, (0, count - 1))))

@@ -14,7 +14,7 @@ from ..code.buffers import Buffer
 from ..code.builder import Code
 from ..code.indices import Place, Position, is_below, is_within, position
 from ..code.instructions import BOOL, I64, Value
-from .memory import Array
+from .memory import Array, Memory
 from .schedule import positions_in
 
 _DEEPEST = 60  # formulas within formulas, each of which takes a few of Python's frames
@@ -100,35 +100,34 @@ def is_real(code: Code, plan: Plan, positions: Sequence[Position]) -> Value:
     return code.constant(True, BOOL) if plan.lane is None else is_below(code, positions[-1], plan.shape[plan.lane])
 
 
-def chunks_for(plan: Plan, lanes: int, length: int, most: int = 64) -> int:
-    """Into how many pieces to cut the outer loop for threads. The shape alone decides, so that sums do not vary."""
-    counts = plan.counts(lanes)
-    wanted = min(most, math.prod(counts) * length // tuning.NATIVE_CHUNK_WORK, *counts[:1]) if counts else 0
-    return 1 if wanted < 2 else -(-counts[0] // -(-counts[0] // wanted))
+def chunks_for(memory: Memory, plan: Plan, length: int, most: int = 64) -> int:
+    outer, *inner = plan.counts(memory.code.lanes) or [1]
+    return memory.chunks(outer, math.prod(inner) * length, most)
 
 
 class Nest:
-    def __init__(self, code: Code, plan: Plan, sinks: Sequence[Sink], reader: Callable[[], Any], chunks: int = 1):
+    def __init__(self, code: Code, plan: Plan, sinks: Sequence[Sink], reader: Callable[[], Any]) -> None:
         self._code, self._plan, self._sinks, self._reader = code, plan, sinks, reader
-        self._counts, self._chunks = plan.counts(code.lanes), chunks
-        self._chunk: Position = 0
+        self._counts = plan.counts(code.lanes)
 
-    def emit(self) -> None:
-        if self._chunks == 1:
-            return self._level([], (0, self._counts[0] if self._counts else 1))
-        code, each = self._code, -(-self._counts[0] // self._chunks)
-        with code.loop(0, self._chunks, op="parallel") as chunk:
-            self._chunk = position(chunk)
-            self._level([], (chunk * each, code.apply("min", chunk * each + each, self._counts[0])))
+    def emit(self, ranges: Sequence[tuple[Any, Any]] = (), chunk: Any = 0) -> None:
+        """``ranges`` narrows the first loops. ``chunk`` tells a sum which of its partial totals is meant."""
+        self._ranges, self._chunk = [*ranges, *((0, count) for count in self._counts[len(ranges) :])], chunk
+        self._level([])
 
-    def _level(self, counters: list[Value], outer: tuple[Any, Any]) -> None:
+    def emit_shared(self, memory: Memory, chunks: int) -> None:
+        if chunks == 1:
+            return self.emit()
+        each = -(-self._counts[0] // chunks)
+        with memory.in_parallel(chunks) as chunk:
+            self.emit([(chunk * each, self._code.apply("min", chunk * each + each, self._counts[0]))], position(chunk))
+
+    def _level(self, counters: list[Value]) -> None:
         depth = len(counters)
         if depth == len(self._counts):
             return self._versions(counters) if counters else self._body(counters)
-        with self._spanning(counters):
-            count = self._counts[depth]
-            with self._code.loop(*((0, count) if depth else outer), (0, count - 1)) as counter:
-                self._level([*counters, counter], outer)
+        with self._spanning(counters), self._code.loop(*self._ranges[depth], (0, self._counts[depth] - 1)) as counter:
+            self._level([*counters, counter])
 
     @contextlib.contextmanager
     def _spanning(self, counters: Sequence[Value]) -> Any:
@@ -177,16 +176,14 @@ def _widest_gap(cuts: Collection[tuple[int, int]], count: int) -> tuple[int, int
     return widest
 
 
-def write_all(buffer: Buffer, element: Callable[[Place], Value], length: int = 2) -> None:
+def write_all(memory: Memory, buffer: Buffer, element: Callable[[Place], Value], length: int = 2) -> None:
     """Store ``element(place)`` at each place, in the order that suits the buffer."""
-    code, is_dense = buffer.code, 1 in buffer.strides
-    lane = max(range(len(buffer.shape)), key=lambda a: (buffer.strides[a] == 1, buffer.shape[a])) if is_dense else None
-    plan = plan_for(buffer.shape, lane)
-    sink = Store(plan, lambda _, place: element(place), buffer)
-    Nest(code, plan, [sink], lambda: None, chunks_for(plan, code.lanes, length * plan.unrolled)).emit()
+    plan = plan_for(buffer.shape, buffer.lane)
+    nest = Nest(buffer.code, plan, [Store(plan, lambda _, place: element(place), buffer)], lambda: None)
+    nest.emit_shared(memory, chunks_for(memory, plan, length * plan.unrolled))
 
 
-def fill(buffer: Buffer, value: Value) -> None:
+def fill(memory: Memory, buffer: Buffer, value: Value) -> None:
     """The padding too, so that it takes a single loop."""
     size = math.prod(buffer.room)
-    write_all(buffer.written(shape=(size,), room=(size,), strides=(1,)), lambda _: value)
+    write_all(memory, buffer.written(shape=(size,), room=(size,), strides=(1,)), lambda _: value, 4)

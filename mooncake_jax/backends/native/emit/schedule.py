@@ -15,11 +15,26 @@ from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 from .... import tuning
-from ..arrays.nodes import Claim, Control, Copy, Elementwise, Flattened, Formula, Input, Node, Reduction, Result, Update
+from ..arrays.nodes import (
+    Claim,
+    Control,
+    Copy,
+    Elementwise,
+    Flattened,
+    Formula,
+    Input,
+    Node,
+    Product,
+    Reduction,
+    Result,
+    Turned,
+    Update,
+)
 from ..arrays.plans import Plan
 from ..code.builder import Code
 from ..code.indices import Index, Place, Position, position, terms_of
 from ..code.instructions import Value
+from .blocks import Blocking
 
 
 class Step:
@@ -30,6 +45,14 @@ class Step:
         self.nodes: list[Node] = []  # latest first
         self.finished: list[Node] = []  # stored nodes that nothing later reads
         self.length = 0  # about how many instructions the innermost loop holds
+        self.products: list[Product] = []  # whose epilogue it is
+        self.repeats = 1
+
+    def aside(self, probe: _Probe, repeats: int) -> Step:
+        """Other loops within it, which read an operand so many times."""
+        step = Step(self.rank, probe)
+        step.finished, step.repeats = self.finished, repeats
+        return step
 
 
 def domain_of(node: Node) -> Plan:
@@ -52,6 +75,11 @@ def is_expanding(node: Node) -> bool:
     return node.size * node.dtype.itemsize >= tuning.NATIVE_LEAST_RECOMPUTED and node.size >= 8 * node.support
 
 
+def _suits_epilogue(node: Node) -> bool:
+    """A sum there keeps totals for each task, which must be few."""
+    return not isinstance(node, Reduction) or math.prod(node.domain.shape) >= 64 * node.size
+
+
 def positions_in(code: Code, plan: Plan, counters: Sequence[Value]) -> list[Position]:
     """Where each loop of the plan stands."""
     found = [position(counter) for counter in counters]
@@ -64,8 +92,9 @@ def positions_in(code: Code, plan: Plan, counters: Sequence[Value]) -> list[Posi
 class _Probe:
     """The loops of one kind of nest, in code that is thrown away. As a ``Read``, it notes what is asked for."""
 
-    def __init__(self, plan: Plan, lanes: int) -> None:
-        self.code, self.counts, self._open = Code(lanes), plan.counts(lanes), contextlib.ExitStack()
+    def __init__(self, plan: Plan, like: Code) -> None:
+        self.code, self.counts = Code(like.lanes, like.vector_bits), plan.counts(like.lanes)
+        self._open = contextlib.ExitStack()
         counters = [self._open.enter_context(self.code.loop(0, count)) for count in self.counts]
         self.positions = positions_in(self.code, plan, counters)
         self.asked: list[tuple[Node, Place]] = []
@@ -100,9 +129,9 @@ def in_order(outputs: Sequence[Node]) -> list[Node]:
 class Schedule:
     """``steps``, in the order in which they run. The ``outputs``, and whatever is ``placed``, must be stored."""
 
-    def __init__(self, nodes: Sequence[Node], outputs: Collection[Node], placed: Collection[Node], lanes: int) -> None:
+    def __init__(self, nodes: Sequence[Node], outputs: Collection[Node], placed: Collection[Node], code: Code) -> None:
         self.steps: list[Step] = []
-        self._lanes, self._outputs = lanes, outputs
+        self._code, self._lanes, self._outputs = code, code.lanes, outputs
         self._asked: dict[Node, dict[Step, set[Place]]] = collections.defaultdict(dict)
         self._needed = {*outputs, *placed}  # whole, and not element by element
         self._claimed: dict[Node, int] = {}  # the rank of the step that would take over a node's memory
@@ -127,6 +156,8 @@ class Schedule:
             last = min(asked, key=lambda step: step.rank, default=None)
         elif isinstance(node, Input):
             last = min(asked, key=lambda step: step.rank, default=None)
+        elif isinstance(node, Product):
+            last = min([*asked, self._step_for_product(node, asked, earliest)], key=lambda step: step.rank)
         else:
             last = min([*asked, self._step_for(node, asked, earliest)], key=lambda step: step.rank)
         if last is not None and node not in self._outputs:
@@ -140,7 +171,7 @@ class Schedule:
         if node.is_view:
             return True
         plan, is_large = node.plan, is_expanding(node)
-        runs = sum(step.probe.runs(place) for step, places in asked.items() for place in places)
+        runs = sum(step.repeats * step.probe.runs(place) for step, places in asked.items() for place in places)
         once = math.prod(plan.counts(self._lanes)) * plan.unrolled
         if is_large:
             return max(runs / once, sum(map(len, asked.values())) / plan.unrolled) <= tuning.NATIVE_MOST_RECOMPUTED
@@ -151,7 +182,7 @@ class Schedule:
         is_nest = isinstance(node, (Formula, Reduction, Flattened, Update)) and not is_fill(node)
         plan = domain_of(node) if is_nest else Plan((), ())
         if (probe := self._probes.get(plan.kind)) is None:
-            probe = self._probes[plan.kind] = _Probe(plan, self._lanes)
+            probe = self._probes[plan.kind] = _Probe(plan, self._code)
         places = set(plan.places(probe.positions))
         is_shared = is_nest and bool(plan.loops) and not isinstance(node, Update)
         step = self._nest_to_join(node, plan, places, asked, earliest) if is_shared else None
@@ -167,9 +198,43 @@ class Schedule:
             for source in node.sources if node.base is None else [node.base]:
                 self._needed.add(source)
                 self._ask(source, step, ())
+        if isinstance(node, Turned):
+            self._ask_whole(node.sources[0], step, self._lanes)
         if isinstance(node, Claim):
             self._claimed.setdefault(node.sources[0], step.rank)
         return step
+
+    def _step_for_product(self, node: Product, asked: dict[Step, set[Place]], earliest: int) -> Step:
+        """Its first reader becomes its epilogue, if that takes each element just as it is made."""
+        step, probe = max(asked, key=lambda step: step.rank, default=None), self._probes.get(node.plan.kind)
+        is_joined = (
+            step is not None
+            and probe is not None
+            and step.rank >= earliest
+            and step in self._nests[node.plan.kind]
+            and asked[step] == set(node.plan.places(probe.positions))
+            and all(other.groups == node.groups and other.dtype == node.dtype for other in step.products)
+            and len(step.products) < 3
+            and all(map(_suits_epilogue, step.nodes))
+        )
+        if step is None or not is_joined:
+            self.steps.append(step := Step(len(self.steps), _Probe(node.plan, self._code)))
+        step.products.append(node)
+        if node in self._needed or any(reader is not step for reader in asked):
+            step.nodes.append(node)
+        blocking, (left, right) = Blocking.of([node], self._code), node.sources
+        self._ask_whole(left, step, blocking.grid[2])
+        self._ask_whole(right, step, blocking.grid[1] * (1 if right.plan.lane == len(right.shape) - 1 else self._lanes))
+        return step
+
+    def _ask_whole(self, node: Node, step: Step, repeats: int) -> None:
+        plan = Plan(node.shape, tuple(range(len(node.shape))))
+        if node.plan.lane is not None:
+            plan = Plan(
+                node.shape, (*(axis for axis in plan.loops if axis != node.plan.lane), node.plan.lane), node.plan.lane
+            )
+        probe = _Probe(plan, self._code)
+        self._ask(node, step.aside(probe, repeats), map(node.own, plan.places(probe.positions)))
 
     def _nest_to_join(
         self, node: Node, plan: Plan, places: set[Place], asked: dict[Step, set[Place]], earliest: int
@@ -180,7 +245,8 @@ class Schedule:
             earliest = max(earliest, first.rank + (not is_in_step))
         nests = self._nests[plan.kind]
         later = bisect.bisect_left(nests, earliest, key=lambda step: step.rank)
-        return next((step for step in nests[later : later + 4] if step.length < tuning.NATIVE_LONGEST_NEST), None)
+        roomy = (step for step in nests[later : later + 4] if step.length < tuning.NATIVE_LONGEST_NEST)
+        return next((step for step in roomy if not step.products or _suits_epilogue(node)), None)
 
     def _ask(self, node: Node, step: Step, places: Any) -> None:
         self._asked[node].setdefault(step, set()).update(places)

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
-from ..arrays.nodes import Read, Reduction
+from ..arrays.nodes import Product, Read, Reduction
 from ..arrays.plans import plan_for
 from ..arrays.reductions import plus
-from ..code.buffers import Buffer
+from ..code.buffers import Buffer, strides_for
 from ..code.indices import Place, Position, position
 from ..code.instructions import F32, F64, Value
 from .memory import Memory
@@ -24,13 +25,13 @@ def most_chunks(node: Reduction) -> int:
 class Total(Sink):
     """Where an outer loop is summed over too, or threads share one, partial totals go to memory first."""
 
-    def __init__(self, memory: Memory, node: Reduction, buffer: Buffer, chunks: int) -> None:
+    def __init__(self, memory: Memory, node: Reduction, buffer: Buffer, chunks: int, in_boxes: bool = False) -> None:
         self._memory, self._code, self._node, self._buffer = memory, memory.code, node, buffer
         plan, counts = node.domain, node.domain.counts(memory.code.lanes)
         summed = [axis not in node.kept for axis in plan.loops[: len(counts)]]
         self.level = max((depth + 1 for depth, flag in enumerate(summed) if not flag), default=0)
-        self._lanes, self._is_revisited = plan.lanes(self._code.lanes), any(summed[: self.level])
-        self._chunks = chunks if summed and summed[0] else 1
+        self._lanes, self._is_revisited = plan.lanes(self._code.lanes), in_boxes or any(summed[: self.level])
+        self._chunks = chunks if in_boxes or (summed and summed[0]) else 1
         terms = math.prod(count for count, flag in zip(counts, summed) if flag) // self._chunks
         self._dtype = F64 if node.dtype == F32 and node.combine is plus and terms > _MOST_SINGLE_TERMS else node.dtype
         self._identity = self._code.constant(node.identity, self._dtype)
@@ -39,7 +40,10 @@ class Total(Sink):
             row = plan_for(node.shape, node.kept.index(plan.lane) if plan.lane in node.kept else None)
             self._partial, self._span = memory.allocate_stack(self._chunks, row, self._dtype)
             if self._is_revisited:
-                fill(self._partial, self._identity)
+                fill(self._memory, self._partial, self._identity)
+
+    def chunk_of(self, chunk: Any) -> Position:
+        return chunk
 
     def _slot(self, place: Place) -> Place:
         return tuple(place[axis] for axis in self._node.kept if axis not in self._node.domain.loops)
@@ -67,7 +71,7 @@ class Total(Sink):
             if self._partial is None:
                 self._buffer.store(kept, total.to(node.dtype))
                 continue
-            kept = (chunk if self._chunks > 1 else 0, *kept)
+            kept = (self.chunk_of(chunk) if self._chunks > 1 else 0, *kept)
             if self._is_revisited:
                 total = node.combine(self._partial.load(kept, is_changing=True), total)
             self._partial.store(kept, total)
@@ -96,5 +100,20 @@ class Total(Sink):
                 code.set(total, self._node.combine(code.get(total), partial.load((position(chunk), *place))))
             return code.get(total).to(self._node.dtype)
 
-        write_all(self._buffer, element, 2 * self._chunks)
+        write_all(self._memory, self._buffer, element, 2 * self._chunks)
         self._memory.release([self._span])
+
+
+class TotalInEpilogue(Total):
+    """Tasks that add to the same element of the result have totals of their own."""
+
+    def __init__(self, memory: Memory, node: Reduction, buffer: Buffer, product: Product, grid: Sequence[int]) -> None:
+        groups = [number for number, group in enumerate(product.groups) for size in group if size > 1]
+        summed = {group for group, axis in zip(groups, node.domain.loops, strict=True) if axis not in node.kept}
+        self._grid = [size if group in summed else 1 for group, size in enumerate(grid)]
+        super().__init__(memory, node, buffer, math.prod(self._grid), in_boxes=True)
+
+    def chunk_of(self, chunk: Any) -> Position:
+        return sum(
+            at * step for at, step, size in zip(chunk, strides_for(self._grid, range(3)), self._grid) if size > 1
+        )

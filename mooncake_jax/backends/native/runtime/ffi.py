@@ -80,18 +80,18 @@ execute:
 
 # Compiled once, and shared by all kernels.
 #
-# `mooncake_parallel` runs `task(record, i)` for each `i` below `count`. The caller takes steps too, and waits only for
-# those that another thread has begun, so a busy pool cannot hold it up. A helper may start after the caller has
+# `mooncake_parallel` runs `task(record, i, worker)` for each `i` below `count`. The caller is worker 0, and waits only
+# for the steps that another thread has begun, so a busy pool cannot hold it up. A helper may start after the caller has
 # returned, and then finds no step left. That is why the job is on the heap, with a count of references.
 SHARED = f"""{_FIELD}
-%job = type {{i64, i64, i64, i64, ptr, ptr}} ; next step, steps done, references, count, task, record
+%job = type {{i64, i64, i64, i64, ptr, ptr, i64}} ; next step, steps done, references, count, task, record, next worker
 declare ptr @calloc(i64, i64)
 declare void @free(ptr)
 declare i32 @sched_yield()
 declare i64 @llvm.smin.i64(i64, i64)
 declare ptr @mooncake_callback(i64, ptr)
 
-define internal void @work(ptr %job) {{
+define internal void @work(ptr %job, i64 %worker) {{
   %done = getelementptr %job, ptr %job, i32 0, i32 1
   %count_at = getelementptr %job, ptr %job, i32 0, i32 3
   %count = load i64, ptr %count_at
@@ -103,7 +103,7 @@ take:
   %is_left = icmp slt i64 %step, %count
   br i1 %is_left, label %run, label %end
 run:
-  call void %task(ptr %record, i64 %step)
+  call void %task(ptr %record, i64 %step, i64 %worker)
   atomicrmw add ptr %done, i64 1 release
   br label %take
 end:
@@ -123,7 +123,9 @@ end:
 }}
 
 define internal void @help(ptr %job) {{
-  call void @work(ptr %job)
+  %workers = getelementptr %job, ptr %job, i32 0, i32 6
+  %worker = atomicrmw add ptr %workers, i64 1 monotonic
+  call void @work(ptr %job, i64 %worker)
   call void @release(ptr %job)
   ret void
 }}
@@ -152,24 +154,24 @@ end:
   ret i1 %is_fine
 }}
 
-define void @mooncake_parallel(ptr %frame, ptr %task, ptr %record, i64 %count) {{
+define void @mooncake_parallel(ptr %frame, ptr %task, ptr %record, i64 %count, i64 %most) {{
 start:
   %threads_at = alloca i64
   store i64 1, ptr %threads_at
   call i1 @ask(ptr %frame, i64 {_API["XLA_FFI_ThreadPool_NumThreads"]}, i64 32, ptr %threads_at, ptr null)
   %threads = load i64, ptr %threads_at
-  %workers = call i64 @llvm.smin.i64(i64 %threads, i64 %count)
-  %job = call ptr @calloc(i64 1, i64 48)
+  %workers = call i64 @llvm.smin.i64(i64 %threads, i64 %most)
+  %job = call ptr @calloc(i64 1, i64 56)
   %has_failed = icmp eq ptr %job, null
   br i1 %has_failed, label %alone, label %share
 alone:
   %step = phi i64 [0, %start], [%next_step, %alone]
-  call void %task(ptr %record, i64 %step)
+  call void %task(ptr %record, i64 %step, i64 0)
   %next_step = add i64 %step, 1
   %is_left = icmp slt i64 %next_step, %count
   br i1 %is_left, label %alone, label %end
 share:
-  %a = insertvalue %job {{i64 0, i64 0, i64 1, i64 0, ptr null, ptr null}}, i64 %count, 3
+  %a = insertvalue %job {{i64 0, i64 0, i64 1, i64 0, ptr null, ptr null, i64 1}}, i64 %count, 3
   %b = insertvalue %job %a, ptr %task, 4
   %c = insertvalue %job %b, ptr %record, 5
   store %job %c, ptr %job
@@ -189,7 +191,7 @@ refused:
   call void @release(ptr %job)
   br label %join
 join:
-  call void @work(ptr %job)
+  call void @work(ptr %job, i64 0)
   br label %check
 check:
   %done = load atomic i64, ptr %done_at acquire, align 8

@@ -1,0 +1,121 @@
+"""How a product is cut up: into tasks for threads, blocks that fit a core's cache, and tiles that fit its registers."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+
+from .... import tuning
+from ..arrays.nodes import Product
+from ..arrays.plans import Shape
+from ..code.buffers import round_up
+from ..code.builder import Code
+from ..code.indices import Position, divided
+
+
+@dataclasses.dataclass(frozen=True)
+class Boxes:
+    """Some axes, cut into boxes that are numbered in row-major order. The last along an axis may be short."""
+
+    shape: Shape
+    box: Shape
+
+    @staticmethod
+    def of(shape: Shape, most: int, multiple: int = 1) -> Boxes:
+        """Of about ``most`` elements. They hold the last axes whole, and a ``multiple`` along the one that is cut."""
+        box, inner = [1] * len(shape), 1
+        for axis in reversed(range(len(shape))):
+            step = multiple // math.gcd(multiple, inner)
+            pieces = max(1, round(shape[axis] * inner / most + 0.25))
+            box[axis] = min(shape[axis], round_up(-(-shape[axis] // pieces), step if inner == 1 else 1))
+            if box[axis] < shape[axis]:
+                break
+            inner *= shape[axis]
+        return Boxes(shape, tuple(box))
+
+    @property
+    def grid(self) -> Shape:
+        return tuple(-(-size // part) for size, part in zip(self.shape, self.box))
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.grid)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.box)
+
+    def corner(self, code: Code, number: Position) -> list[Position]:
+        return [at * part for at, part in zip(unravelled(code, number, self.grid), self.box)]
+
+
+def unravelled(code: Code, number: Position, shape: Shape) -> list[Position]:
+    """The place of an element, from its number in row-major order."""
+    place: list[Position] = [0] * len(shape)
+    axes = [axis for axis, size in enumerate(shape) if size > 1] or [*range(len(shape))][-1:]
+    for axis in axes[:0:-1]:
+        number, place[axis] = divided(code, number, shape[axis])
+    for axis in axes[:1]:
+        place[axis] = number
+    return place
+
+
+def _tile(rows: int, vectors: int, registers: int) -> tuple[int, int]:
+    """The rows and vectors of a tile. It should waste little, hide an addition's latency, and load little."""
+
+    def time(tile: tuple[int, int]) -> float:
+        height, width = tile
+        return -(-rows // height) * -(-vectors // width) * (max(height * width, 8) + 0.45 * (height + 1.5 * width))
+
+    tiles = itertools.product(range(1, min(rows, 12) + 1), range(1, min(vectors, 8) + 1))
+    return min((tile for tile in tiles if (tile[0] + 1) * tile[1] + 2 <= registers), key=time)
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocking:
+    """For products of one shape that are computed side by side. The last axis of ``columns`` counts vectors.
+
+    A task has one place in the batch, one box of columns, and up to ``rounds`` boxes of rows.
+    """
+
+    lanes: int
+    tile: tuple[int, int]
+    batch: Shape
+    rows: Boxes
+    columns: Boxes
+    terms: Sequence[Boxes]  # for each product
+    rounds: int
+
+    @staticmethod
+    def of(products: Sequence[Product], code: Code) -> Blocking:
+        first = products[0]
+        lanes, (batch, rows, columns) = first.plan.lanes(code.lanes), first.groups
+        columns, vector = (*columns[:-1], -(-columns[-1] // lanes)), lanes * first.dtype.itemsize
+        height, width = _tile(math.prod(rows), math.prod(columns), 32 if code.vector_bits == 512 else 16)
+        depth = sum(math.prod(each.terms) for each in products)
+        # A block of the right operand stays in the cache, and is copied only once if it can have all the terms.
+        room = tuning.NATIVE_BLOCK_BYTES // vector
+        is_whole = depth * min(math.prod(columns), 2 * width) <= room
+        most_terms = depth if is_whole else max(lanes, room // 24 // len(products))
+        terms = [Boxes.of(each.terms, most_terms, lanes) for each in products]
+        across = min(room // sum(each.size for each in terms), 32) // width * width
+        column_boxes = Boxes.of(columns, max(across, width), width)
+        work = math.prod(batch) * math.prod(rows) * math.prod(columns) * depth
+        if column_boxes.count * math.prod(batch) == 1 and math.prod(rows) <= 32 and work > 4 * tuning.NATIVE_CHUNK_WORK:
+            column_boxes = Boxes.of(columns, max(math.prod(columns) // 2, width), width)
+        row_boxes = Boxes.of(rows, 48 if is_whole else 192, height)
+        wanted = min(16, work // tuning.NATIVE_CHUNK_WORK) // (column_boxes.count * math.prod(batch))
+        groups = max(1, wanted, math.prod(rows) // 1024) if is_whole else row_boxes.count
+        return Blocking(lanes, (height, width), batch, row_boxes, column_boxes, terms, -(-row_boxes.count // groups))
+
+    @property
+    def grid(self) -> Shape:
+        """Of the tasks: the batch, the groups of rows and the boxes of columns."""
+        return math.prod(self.batch), -(-self.rows.count // self.rounds), self.columns.count
+
+    @property
+    def work(self) -> int:
+        """The vector multiply-adds of one task."""
+        return self.rounds * self.rows.size * self.columns.size * sum(math.prod(each.shape) for each in self.terms)
