@@ -137,7 +137,7 @@ def reduce(b, x):
     axes = tuple(axis for axis in range(x.ndim) if b.rng.random() < 0.5)
     choices = [
         lambda: small(x.sum(axes, x.dtype, keepdims=b.rng.random() < 0.5)),
-        lambda: x.max(axes, initial=-3),
+        lambda: jnp.where(x == x, x, 0).max(axes, initial=-3),  # the oldest XLA may lose a NaN in a large array
         lambda: (x > 4).any(axes).astype(x.dtype),
         lambda: small(jnp.cumsum(x, x.ndim - 1 - len(axes) % x.ndim, x.dtype)),
         lambda: small(x.argmin(-1)) if x.size else x,

@@ -20,7 +20,7 @@ from mooncake_jax.target import Target
 _libc = ctypes.CDLL(None)
 _libc.mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _Function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
-WIDTHS = [256, 512] if Target().vector_bits == 512 else [256]
+WIDTHS = [256, 512]  # LLVM splits vectors that are wider than the processor's
 
 
 def kernel_of(function, *args, **target):

@@ -1,10 +1,11 @@
 """The way that every program takes. This file lists each rewrite in the package, in the order in which they happen.
 
-    f --trace--> CORRECT --> SIMPLIFY --> LOOPS --> FUSE --derive--> forward, reverse --> JOINT --lower--> XLA
+    f --trace--> CORRECT --> SIMPLIFY --> LOOPS --> FUSE --derive--> forward, reverse --> JOINT --lower--> NATIVE --> XLA
 
 CORRECT changes results, for the better, and is always on. The other stages are for speed: they change results by
 rounding at most, and ``Config(fast_rules=False)`` leaves them out. To *derive* is to apply a rule from ``rules/`` to
-each op, and at lowering each kernel op of ``ops/`` picks its implementation from ``backends/``.
+each op, and at lowering each kernel op of ``ops/`` picks its implementation from ``backends/``. NATIVE sees both
+passes as one program, and turns the regions that it can into calls of machine code: see ``passes/native``.
 
 The rule of a call, a branch or a loop sends its body through the first four stages too. A loop's rule also asks
 ``passes/remat`` what a step should save, and ``passes/loops`` which gradients can wait until after the loop.
@@ -45,7 +46,7 @@ from .passes.fuse import (
 )
 from .passes.joint import in_place, products, small_loops, steps, sums
 from .passes.loops import counted, flattening, hoisting
-from .passes.native.regions import Partition
+from .passes.native.regions import Partition, Region
 from .passes.remat.activations import recompute_activations
 from .passes.simplify import reads, transposes
 from .passes.stage import Draft, Stage, at_every_depth, frozen_programs
@@ -219,8 +220,12 @@ def pushforward(program: Program, active: Sequence[bool], wanted: Sequence[bool]
 def optimised(program: Program, context: Context) -> Program:
     """No derivative, for a target that is known."""
     prepared, _, _ = SWEEPS.prepare(program, [False] * len(program.inputs), context)
-    finished, _ = _finished(prepared, context)
-    return _with_kernels(finished, context.target) if may_be_native(context) else finished
+    return with_kernels(_finished(prepared, context)[0], context)
+
+
+def with_kernels(program: Program, context: Context) -> Program:
+    """The NATIVE stage, for a target that is known."""
+    return _with_kernels(program, context.target) if may_be_native(context) else program
 
 
 def may_be_native(context: Context) -> bool:
@@ -237,6 +242,14 @@ def natively(context: Context, run: Callable[[], Any]) -> Any:
 def runner(program: Program, context: Context) -> Callable[..., Sequence[Any]]:
     """``program.run``, through ``natively``."""
     return lambda *args: natively(context, lambda: program.run(*args))
+
+
+def regions_in(program: Program, context: Context) -> list[Region]:
+    """Those that the NATIVE stage would compile."""
+    partition = Partition(context.target, compiles=False)
+    if may_be_native(context):
+        partition(program)
+    return partition.regions
 
 
 def _with_kernels(program: Program, target: Target) -> Program:

@@ -123,12 +123,13 @@ NATIVE_LONGEST_NEST = 3000
 NATIVE_CHUNK_WORK = 60_000
 # What all the workers of one loop may have of their own, unless they are only two.
 NATIVE_WORKERS_BYTES = 2**26
-# A block of a product's right operand: about half of a core's second-level cache.
-NATIVE_BLOCK_BYTES = 400_000
+# A block of a product's right operand: under half of a core's second-level cache. Cores with
+# 512-bit vectors have twice as much.
+NATIVE_BLOCK_BYTES = 200_000
 # In nanoseconds for each call, the least estimated gain that is worth compiling a kernel for.
-NATIVE_LEAST_GAIN = 1000
-# Larger matrices go to LAPACK, and longer rows to XLA's sort.
-NATIVE_LARGEST_MATRIX, NATIVE_LONGEST_SORT = 24, 64
+NATIVE_LEAST_GAIN: float = 5000
+# Larger matrices go to LAPACK: the side of one alone, and of one in a long batch. Longer rows go to XLA's sort.
+NATIVE_LARGEST_MATRIX, NATIVE_LARGEST_BATCHED, NATIVE_LONGEST_SORT = 16, 8, 64
 
 overrides: tuple[tuple[str, Any], ...] = ()  # those in force, for the keys of caches
 

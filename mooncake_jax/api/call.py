@@ -81,11 +81,12 @@ mlir.register_lowering(call_p, mlir.lower_fun(lambda *args, jaxpr, **_: _evaluat
 def _lower_for_cpu(context: Any, *operands: Any, jaxpr: Jaxpr, call: Call, **_: Any) -> Any:
     """Only now is the target known, and by now any derivative has seen the function as it was written."""
 
+    under = Context(resolve(call.config), lowering_target(context, "cpu"), pipeline.SWEEPS)
+
     def compute(*args: Any) -> Sequence[Any]:
-        if not call.is_optimised:
-            return _evaluate(jaxpr, *args)
-        under = Context(resolve(call.config), lowering_target(context, "cpu"), pipeline.SWEEPS)
-        return pipeline.optimised(program_of(jaxpr), under).run(*args)
+        program = program_of(jaxpr)
+        found = pipeline.optimised(program, under) if call.is_optimised else pipeline.with_kernels(program, under)
+        return _evaluate(jaxpr, *args) if found is program else found.run(*args)
 
     return mlir.lower_fun(compute)(context, *operands)
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from .. import _compat
 from ..ad.bridge import BORROWED
+from ..ad.context import Context
 from ..ad.derivatives import SWEPT, Adjoint, Choice, Log, Snapshot, decisions
 from ..ad.registry import label
 from ..config import Config, resolve
@@ -19,11 +20,12 @@ from ..ir.printing import printed
 from ..ir.program import Op, Program
 from ..ir.rewriter import Remark
 from ..ir.types import nbytes
-from ..target import Target, compiling_for, target_of
+from ..target import compiling_for, target_of
 from . import arguments
 from .arguments import Argnums
 from .compiled import in_units
 from .coverage import coverage, every_log
+from .regions import native_regions
 from .signatures import of_dynamic_leaves
 from .traced import Traced
 
@@ -51,13 +53,15 @@ class Report:
         rewrites: by the name of each pattern, how many times it was applied.
         near_misses: for code that a pattern almost took, ``"pattern at file:line: reason"``.
         coverage: the shares of the function's arithmetic in ``"fast rules"``, ``"matrix products"`` and ``"the rest"``.
+        regions: the parts that are compiled natively, each with its ``operations``, ``loops`` and ``ended_by``.
         stages: the names that ``after`` takes.
         forward: a jaxpr from the arrays that it reads, differentiated ones last, to the outputs and what is saved.
         reverse: a jaxpr from what the reverse pass reads, ending with the outputs' cotangents, to the gradients.
     """
 
-    def __init__(self, name: str, adjoint: Adjoint, target: Target, config: Config) -> None:
-        self._name, self._target, self._config, self._adjoint = name, target, config, adjoint
+    def __init__(self, name: str, adjoint: Adjoint, context: Context) -> None:
+        self._name, self._target, self._config, self._adjoint = name, context.target, context.config, adjoint
+        self.regions = native_regions(adjoint, context, _line)
         self.rows = list(_rows(adjoint.log, 0, set()))
         entries = [entry for _, log in every_log(adjoint.log) for entry in log]
         self.borrowed = sorted({label(each.op) for each in decisions(entries) if each.choice.rule == BORROWED})
@@ -118,6 +122,9 @@ class Report:
             *(f"  - {note}" for note in self._notes(is_applied=True)),
         ]
         lines.append(f"Arithmetic: {', '.join(f'{share:.0%} in {kind}' for kind, share in self.coverage.items())}.")
+        lines.append(f"Native code:{'' if self.regions else ' none.'}")
+        for region in self.regions:
+            lines += [f"  - {region}", *(f"    ended by {end}" for end in region.ended_by)]
         lines += [f"Near misses:{'' if self.near_misses else ' none.'}", *(f"  - {miss}" for miss in self.near_misses)]
         return "\n".join(lines)
 
@@ -149,7 +156,7 @@ def explain(
         with compiling_for(target):
             traced = Traced(function, primals, has_aux, options)
             traced.context = traced.context.replace(explains=True)
-            reports.append(Report(arguments.name_of(f), traced.fresh_adjoint(), target, options))
+            reports.append(Report(arguments.name_of(f), traced.fresh_adjoint(), traced.context))
 
     jax.eval_shape(derive, arrays)
     return reports[0]

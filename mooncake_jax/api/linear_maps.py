@@ -9,6 +9,7 @@ from jax.tree_util import PyTreeDef
 
 from .. import _compat, pipeline
 from .._compat import Aval
+from ..ad.context import Context
 from ..debug.watch import Watch
 from ..ir.program import Program, dependents, free_variables, prune
 from ..ir.types import vary_like, zeros
@@ -45,6 +46,7 @@ class LinearPass:
     wanted: Sequence[bool]
     written: Sequence[int]
     x64: bool
+    context: Context
 
 
 @jax.tree_util.register_dataclass
@@ -68,7 +70,7 @@ class LinearMap:
                 )
         seeds = jax.tree.leaves(tangent_seeds(given, linear.in_avals, linear.active))
         with _compat.x64_if(linear.x64):
-            found = iter(linear.program.run(*self.residuals, *seeds))
+            found = iter(pipeline.runner(linear.program, linear.context)(*self.residuals, *seeds))
             pushed = self.watch.tangents([next(found) if flag else None for flag in linear.has_tangent], seeds)
             count = len(linear.out_avals)
             store_tangents([given[index] for index in linear.written], pushed[count:], linear.wanted[count:])
@@ -98,6 +100,7 @@ def linearized(traced: Traced) -> tuple[Sequence[Any], LinearMap]:
         traced.wanted,
         traced.written,
         traced.x64,
+        traced.context.replace(built={}),
     )
     return outputs, LinearMap(residuals, watch, linear)
 
@@ -117,7 +120,7 @@ def _split_pushforward(traced: Traced) -> _Linearized | None:
         return None
     saved = [var for var in free_variables(ops, program.outputs[count:]) if var not in tainted]
     known = Program([*primals, *seeds], program.ops, [*program.outputs[:count], *saved]).pruned()
-    results = known.run(*traced.args, *(zeros(var.aval) for var in seeds))
+    results = pipeline.runner(known, traced.context)(*traced.args, *(zeros(var.aval) for var in seeds))
     return results[:count], Program([*saved, *seeds], ops, program.outputs[count:]), results[count:], pushforward.active
 
 

@@ -69,7 +69,9 @@ class _Derivative:
         self.out_avals = list(compress(program.out_avals, self.wanted))
 
     def run(self, program: Program, *args: Any) -> Sequence[Any]:
-        return bind_program(self.name, program, args, self.context.config) if self.whole else program.run(*args)
+        if self.whole:
+            return bind_program(self.name, program, args, self.context.config)
+        return pipeline.runner(program, self.context)(*args)
 
     @functools.cached_property
     def adjoint(self) -> Adjoint:
@@ -124,7 +126,7 @@ class _Derivative:
         pushforward = pipeline.pushforward(self.program, self.active, self.wanted, self.context)
         program = needed_for(pushforward.program, pushforward.program.outputs[len(self.wanted) :])
         if not program.has_effects:
-            pushed = iter(program.run(*operands[: len(self.active)], *operands[count:]))
+            pushed = iter(pipeline.runner(program, self.context)(*operands[: len(self.active)], *operands[count:]))
             tangents = [next(pushed) if flag else None for flag in pushforward.active]
             return self._filled(self._watch(operands).tangents(tangents, operands[count:]))
         # The forward pass has had its effects already. The transpose of the pullback does not repeat them.

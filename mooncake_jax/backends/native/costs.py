@@ -1,71 +1,120 @@
-"""When native code is worth it."""
+"""The cost model, over programs of basic ops. ``python -m benchmarks native_sweep`` checks that it loses nowhere.
+
+It estimates, in nanoseconds, how much sooner a kernel would finish than XLA's code for the same ops.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from ... import tuning
 from ...ir.program import Op, Program
-from ...ir.traits import LOOPS, WRITES
+from ...ir.traits import READS, REARRANGEMENTS, WRITES
 from .scalars.arithmetic import FUNCTIONS
 
 _USUAL_STEPS = 32  # of a `while`
+_DISPATCH = 12  # XLA's time for an op of any size, given that it fuses several into one kernel
+# For each 4 bytes of an op's result.
+_FUSED = 0.02  # XLA stores more of what lies between ops
+_SUMMED = 0.1  # it stores what it is about to sum, too
+_BY_LIBRARY = 1.0  # it takes most functions of float64, and circular ones of any float, an element at a time
+_TRANSPOSED = -0.5  # its transposes are quicker than a gather or our extra pass
+_CROSSING = -0.1  # a value that passes between a kernel and XLA's ops is stored, where it might have been fused
+_MULTIPLY_ADD = -0.001  # it is about a tenth faster at a large product with nothing round it
+_CIRCULAR = ("sin", "cos", "tan", "asin", "acos", "atan", "atan2")
 
 
 def programs_in(op: Op) -> list[Program]:
-    """Those of a basic op."""
     if "loop" in op.params:
         return [program for program in (op.params["loop"].body, op.params["loop"].test) if program is not None]
     return list(op.params.get("programs", ()))
 
 
-def _every_op(program: Program) -> Iterator[Op]:
+def _executed(program: Program, times: float = 1) -> Iterator[tuple[Op, float]]:
+    """Each op at any depth, and about how often it runs."""
     for op in program.ops:
-        yield op
-        for inner in programs_in(op):
-            yield from _every_op(inner)
+        inner = programs_in(op)
+        length = op.params["loop"].length if "loop" in op.params else 1 / max(len(inner), 1)
+        yield op, times
+        for body in inner:
+            yield from _executed(body, times * (_USUAL_STEPS if length is None else length))
 
 
-def itemsize(program: Program) -> int:
-    """That of the floats in most of its elements."""
-    avals = [var.aval for op in _every_op(program) for var in op.outputs if getattr(var.aval.dtype, "kind", "") == "f"]
-    return max((4, 8), key=lambda size: sum(aval.size for aval in avals if aval.dtype.itemsize == size))
+def _words(aval: Any) -> float:
+    return aval.size * aval.dtype.itemsize / 4
 
 
-def left_to_xla(op: Op) -> str | None:
-    return None
-
-
-def overwrites_little(program: Program) -> bool:
-    writes = (op for op in _every_op(program) if op.name in WRITES)
-    return any(op.inputs[0].aval.size > 8 * max(x.aval.size for x in op.inputs[1:]) + 1024 for op in writes)
-
-
-def is_worthwhile(programs: Sequence[Program], is_nested: bool) -> bool:
-    return tuning.NATIVE_LEAST_GAIN < 0 or any(op.name in LOOPS for each in programs for op in _every_op(each))
-
-
-def has_callbacks(program: Program) -> bool:
-    return any(op.name == "pure_callback" for op in _every_op(program))
-
-
-def multiply_adds(op: Op) -> int:
+def _multiply_adds(op: Op) -> int:
+    if op.name != "dot_general":
+        return 0
     (summed, _), _ = op.params["dimension_numbers"]
     return op.outputs[0].aval.size * math.prod(op.inputs[0].aval.shape[axis] for axis in summed)
 
 
+def _gain(op: Op) -> float:
+    if programs_in(op) or not op.outputs:
+        return _DISPATCH
+    result = op.outputs[0].aval
+    if op.name == "transpose":
+        is_turned = op.params["permutation"][-1] != result.ndim - 1 and result.size > 2**14
+        return _TRANSPOSED * _words(result) * is_turned
+    if op.name == "dot_general":
+        is_batch = math.prod(result.shape[: len(op.params["dimension_numbers"][1][0])]) >= 16
+        return 4 * _DISPATCH + _multiply_adds(op) * (_FUSED if is_batch else _MULTIPLY_ADD)
+    if op.name.startswith("reduce_"):
+        return _DISPATCH + _SUMMED * _words(op.inputs[0].aval)
+    if op.name in WRITES:
+        return _DISPATCH + _SUMMED * max(_words(atom.aval) for atom in op.inputs[1:] or op.inputs)
+    if op.name == "erf" and result.dtype.itemsize == 4:  # XLA's has half the terms, and a few more ulps of error
+        return -0.5 * _words(result)
+    is_heavy = op.name in FUNCTIONS and FUNCTIONS[op.name].cost >= 40 and result.dtype.itemsize == 8
+    rate = _BY_LIBRARY if is_heavy or op.name in _CIRCULAR else 0 if op.name in REARRANGEMENTS | READS else _FUSED
+    return _DISPATCH + rate * _words(result)
+
+
+def is_worthwhile(programs: Iterable[Program], crossing: Iterable[Any], is_nested: bool) -> bool:
+    """``crossing`` has the types that pass to or from XLA's ops. A region that ``is_nested`` may run at every step."""
+    gain = sum(times * _gain(op) for program in programs for op, times in _executed(program))
+    return gain + _CROSSING * sum(map(_words, crossing)) >= tuning.NATIVE_LEAST_GAIN / (4 if is_nested else 1)
+
+
+def suits_matrices(shape: tuple[int, ...]) -> bool:
+    """Whether to factorise these inline. That takes three times LAPACK's arithmetic, and spares its calls."""
+    count, side = math.prod(shape[:-2]), max(shape[-2:])
+    return count * (side**3 - tuning.NATIVE_LARGEST_BATCHED**3) <= tuning.NATIVE_LARGEST_MATRIX**3
+
+
+def overwrites_little(program: Program) -> bool:
+    """Whether it writes a small part of a large array, which a kernel would have to copy first."""
+    writes = (op for op, _ in _executed(program) if op.name in WRITES and len(op.inputs) > 1)
+    return any(op.inputs[0].aval.size > 8 * max(x.aval.size for x in op.inputs[1:]) + 1024 for op in writes)
+
+
+def itemsize(program: Program) -> int:
+    """That of the floats that make up most of its work."""
+    counts = {4: 0.0, 8: 0.0}
+    for op, times in _executed(program):
+        for var in op.outputs:
+            if getattr(var.aval.dtype, "kind", "") == "f":
+                counts[max(var.aval.dtype.itemsize, 4)] += times * var.aval.size
+    return max(counts, key=counts.__getitem__)
+
+
+def has_callbacks(program: Program) -> bool:
+    return any(op.name == "pure_callback" for op, _ in _executed(program))
+
+
 def is_network(program: Program) -> bool:
     """Whether it multiplies large matrices."""
-    products = (op for op in _every_op(program) if op.name == "dot_general")
-    return any(multiply_adds(op) >= max(2**20, 16 * op.outputs[0].aval.size) for op in products)
+    products = (op for op, _ in _executed(program) if op.name == "dot_general")
+    return any(_multiply_adds(op) >= max(2**20, 16 * op.outputs[0].aval.size) for op in products)
 
 
 def work(program: Program) -> int:
     """About how many operations on elements it takes."""
-    total = 0
-    for op in program.ops:
-        steps = (op.params["loop"].length or _USUAL_STEPS) if "loop" in op.params else 1
-        size = multiply_adds(op) if op.name == "dot_general" else sum(var.aval.size for var in op.outputs)
-        total += steps * sum(map(work, programs_in(op))) or size * (
-            FUNCTIONS[op.name].cost if op.name in FUNCTIONS else 1
-        )
-    return total
+
+    def operations(op: Op) -> int:
+        size = op.inputs[1].aval.size if op.name in WRITES else sum(var.aval.size for var in op.outputs)
+        return _multiply_adds(op) or size * (FUNCTIONS[op.name].cost if op.name in FUNCTIONS else 1)
+
+    return int(sum(times * operations(op) for op, times in _executed(program) if not programs_in(op)))

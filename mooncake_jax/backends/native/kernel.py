@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +19,7 @@ from .arrays import indexing, moves, products, reductions  # noqa: F401  (they r
 from .arrays.nodes import Formula, Input, Node
 from .arrays.plans import rolled, row_major_lane
 from .arrays.translation import TRANSLATIONS, translate, type_of
+from .code.buffers import ALIGNMENT
 from .code.builder import Code
 from .code.instructions import printed, remove_dead, walk
 from .code.llvm import Module
@@ -26,6 +29,7 @@ from .emit.memory import Memory
 from .runtime import compiler
 
 BASIC_OPS = frozenset(TRANSLATIONS)
+_LEAST_HUGE = 2**22  # bytes of a buffer for which to ask for huge pages
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,13 +65,19 @@ class Kernel:
 
 def generate(program: Program, target: Target) -> Kernel:
     vector_bits = target.vector_bits
-    code = Code(vector_bits // 8 // costs.itemsize(program), vector_bits)
+    code = Code(ALIGNMENT // costs.itemsize(program), vector_bits)
     memory = Memory(code, len(program.inputs), target.threads)
     inputs = [Input(*type_of(var), row_major_lane(var.aval.shape)) for var in program.inputs]
     args = [memory.external("argument", number, x.shape, x.dtype) for number, x in enumerate(inputs)]
     results = [memory.external("result", number, *type_of(atom)) for number, atom in enumerate(program.outputs)]
+    fresh = [memory.scratch.pointer, *(result.pointer for result in results)]
+    advice = [code.here("huge_pages", (pointer,)) for pointer in fresh]
     with rolled(costs.is_network(program)):
         Body(inputs, translate(program, [*map(_laid_out, inputs)])).emit(memory, args, results)
+    for each, size in zip(advice, [memory.scratch.size, *(math.prod(x.shape) * x.dtype.itemsize for x in results)]):
+        each.detail = size
+        if size < _LEAST_HUGE or sys.platform != "linux":
+            code.root.instructions.remove(each)
     remove_dead(code.root)
     scratch = memory.scratch
     return Kernel(

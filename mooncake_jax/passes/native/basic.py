@@ -9,7 +9,6 @@ import jax
 from jax import lax
 
 from ... import _compat
-from ...backends.native import costs
 from ...backends.native.arrays.translation import element_type
 from ...backends.native.expansions.table import cpu_branch, expansion
 from ...backends.native.kernel import BASIC_OPS
@@ -71,8 +70,8 @@ class Simplifier:
         if (found := cpu_half(op)) is not None:
             return found
         if op.name in BASIC_OPS and op.body is None:
-            if (reason := _lacking(op) or costs.left_to_xla(op)) is not None:
-                raise Unsupported(op, reason)
+            if not _is_covered(op):
+                raise Unsupported(op, "there is no native code for this use of it")
             return None
         if op.name in CALLS:
             if op.name == "jit" and _compat.has_placement(op.params):
@@ -159,16 +158,15 @@ def _require_types(op: Op) -> None:
             raise Unsupported(op, "its operands are not fixed yet")
 
 
-def _lacking(op: Op) -> str | None:
-    """The uses of a basic op that the generator does not cover."""
-    old, new = (op.inputs or op.outputs)[0].aval.dtype if op.outputs else None, op.outputs and op.outputs[0].aval.dtype
-    is_covered = {
-        "bitcast_convert_type": lambda: old.itemsize == new.itemsize and bool not in (old, new),
-        "dot_general": lambda: not isinstance(op.params["precision"], (lax.DotAlgorithm, lax.DotAlgorithmPreset)),
-        "gather": lambda: op.params["mode"] != lax.GatherScatterMode.ONE_HOT,
-        "pow": lambda: old.kind == "f",
-        "scan": lambda: isinstance(op.params["length"], int),
-    }
-    if op.params.get("accuracy") is not None or (op.name in is_covered and not is_covered[op.name]()):
-        return "there is no native code for this use of it"
-    return None
+def _is_covered(op: Op) -> bool:
+    """Whether the generator knows this use of a basic op."""
+    if op.name == "bitcast_convert_type":
+        old, new = (atoms[0].aval.dtype for atoms in (op.inputs, op.outputs))
+        return old.itemsize == new.itemsize and bool not in (old, new)
+    if op.name == "dot_general":
+        return not isinstance(op.params["precision"], (lax.DotAlgorithm, lax.DotAlgorithmPreset))
+    if op.name == "gather":
+        return op.params["mode"] != lax.GatherScatterMode.ONE_HOT
+    if op.name == "scan":
+        return isinstance(op.params["length"], int)
+    return op.params.get("accuracy") is None

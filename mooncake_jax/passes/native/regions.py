@@ -1,9 +1,11 @@
 """Cutting a program into regions, each of which becomes one kernel, and the ops between them, which stay with XLA.
 
 An op's *epoch* counts the changes between the two kinds on the longest path to it. Native ops of one epoch that share
-values form a region, so no path can leave a region and come back.
+values are judged together by the cost model, and all that it accepts in an epoch are one region. So no path can leave
+a region and come back.
 """
 
+import collections
 import dataclasses
 from collections.abc import Collection, Sequence
 
@@ -24,12 +26,11 @@ _FLOATING = ("broadcast_in_dim", "iota")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Region:
-    """``ended_by`` has the refusal of each neighbouring op. It is not ``is_taken`` if XLA would do about as well."""
+    """``ended_by`` has the refusal of each neighbouring op."""
 
     ops: Sequence[Op]
     epoch: int
     ended_by: Sequence[Unsupported]
-    is_taken: bool
 
 
 class Partition:
@@ -52,10 +53,16 @@ class Partition:
             program = opened.pruned()
         refusals = {op: refusal for op in program.ops if (refusal := self._refusal(op, is_nested)) is not None}
         layout = _Layout(program, refusals)
-        regions = [self._region(layout, group, refusals, is_nested) for group in layout.groups()]
+        worthwhile = collections.defaultdict(list)
+        for group in layout.groups():
+            basic = map(self._simplifier.of_op, layout.with_floating(group))
+            if costs.is_worthwhile(basic, [var.aval for var in layout.crossing(group)], is_nested):
+                worthwhile[layout.epochs[group[0]]] += group
+        regions = [_region(layout, group, refusals) for group in worthwhile.values()]
         self.regions += regions
-        taken = [region for region in regions if region.is_taken and self._compiles and availability.works()]
-        outside = self._with_kernels(layout, taken) if taken else program
+        outside = (
+            self._with_kernels(layout, regions) if regions and self._compiles and availability.works() else program
+        )
         inner = lambda body: self(body, is_nested=True)
         result = replace_ops(outside, lambda op: with_bodies(op, inner) if self._is_entered(op) else None)
         return given if result is program else result
@@ -72,12 +79,6 @@ class Partition:
         if is_nested and costs.overwrites_little(basic):
             return Unsupported(op, "XLA writes it in place")
         return None
-
-    def _region(self, layout: "_Layout", group: list[Op], refusals: dict[Op, Unsupported], is_nested: bool) -> Region:
-        ops = layout.with_floating(group)
-        ended_by = [refusals[op] for op in layout.neighbours(ops) if op in refusals]
-        is_taken = costs.is_worthwhile([self._simplifier.of_op(op) for op in ops], is_nested)
-        return Region(ops, layout.epochs[group[0]], ended_by, is_taken)
 
     def _with_kernels(self, layout: "_Layout", regions: Sequence[Region]) -> Program:
         program = layout.program
@@ -101,6 +102,11 @@ class Partition:
         basic = self._simplifier.basic(region)
         with x64_for(region):
             return stage(generate(basic, self._target), *region.in_avals)[0]
+
+
+def _region(layout: "_Layout", group: list[Op], refusals: dict[Op, Unsupported]) -> Region:
+    ops = layout.with_floating(group)
+    return Region(ops, layout.epochs[group[0]], [refusals[op] for op in layout.neighbours(ops) if op in refusals])
 
 
 class _Layout:
@@ -149,3 +155,10 @@ class _Layout:
     def neighbours(self, ops: Sequence[Op]) -> list[Op]:
         found = {x for op in ops for x in (*self._sources(op), *(() if op in self.floating else self._readers[op]))}
         return sorted(found, key=self._numbers.__getitem__)
+
+    def crossing(self, group: Sequence[Op]) -> set[Atom]:
+        """The values that pass between these ops and others."""
+        own = set(self.with_floating(group))
+        others = [op for op in self.neighbours(list(own)) if op not in own]
+        made, read = ({var for op in ops for var in op.outputs} for ops in (own, others))
+        return {x for op in own for x in op.inputs if x in read} | {x for op in others for x in op.inputs if x in made}

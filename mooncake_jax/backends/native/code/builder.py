@@ -23,7 +23,10 @@ _COMMUTATIVE = frozenset({"add", "mul", "and", "or", "xor", "eq", "ne"})
 
 
 class Code:
-    """One kernel. ``lanes`` is how many elements its vector loops take at a time."""
+    """One kernel. Its loops take ``lanes`` elements at a time, which fill a cache line on any processor.
+
+    Where registers have fewer than 512 ``vector_bits``, the parts of a vector hide each other's latency.
+    """
 
     def __init__(self, lanes: int, vector_bits: int) -> None:
         self.lanes, self.vector_bits = lanes, vector_bits
@@ -31,6 +34,9 @@ class Code:
         self.cuts: dict[Value, set[tuple[int, int]]] = {}  # by loop counter, the spans where a test on it turns
         self._known: dict[Any, Value] = {}
         self._numbers = itertools.count()
+
+    def register_lanes(self, dtype: np.dtype, most: int) -> int:
+        return min(most, self.vector_bits // 8 // max(dtype.itemsize, 4))
 
     # ---- values
 

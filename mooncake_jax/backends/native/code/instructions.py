@@ -15,7 +15,9 @@ BOOL, BYTE, I32, I64, U32, U64, F32, F64 = map(np.dtype, ("?", "u1", "i4", "i8",
 POINTER = np.dtype("V8")
 
 # These do something, where all other instructions only give a value. Those from `for` on hold blocks.
-STATEMENTS = frozenset({"store", "scatter", "leave", "host", "for", "repeat", "switch", "parallel"})
+STATEMENTS = frozenset(
+    {"store", "scatter", "prefetch", "huge_pages", "leave", "host", "for", "repeat", "switch", "parallel"}
+)
 
 
 class Block:

@@ -251,6 +251,13 @@ class _Function:
 
     _gather, _scatter = _load, _store
 
+    def _prefetch(self, value: Value, pointer: Value) -> str:
+        """For reading, into the second-level cache."""
+        return self._call("void", "llvm.prefetch.p0", [self._displaced(value, pointer), "i32 0", "i32 2", "i32 1"])
+
+    def _huge_pages(self, value: Value, pointer: Value) -> str:
+        return self._call("void", "mooncake_huge_pages", [self.typed(pointer), f"i64 {value.detail}"])
+
     def _variable(self, value: Value) -> None:
         self._names[value] = self._slot(_type(value.dtype, value.lanes))
 

@@ -5,6 +5,9 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+import os
+
+E = lambda k, d: int(os.environ.get(k, d))
 from collections.abc import Sequence
 
 from .... import tuning
@@ -75,12 +78,13 @@ def _tile(rows: int, vectors: int, registers: int) -> tuple[int, int]:
 
 @dataclasses.dataclass(frozen=True)
 class Blocking:
-    """For products of one shape that are computed side by side. The last axis of ``columns`` counts vectors.
+    """For products of one shape that are computed side by side. The last axis of ``columns`` counts registers.
 
     A task has one place in the batch, one box of columns, and up to ``rounds`` boxes of rows.
     """
 
-    lanes: int
+    lanes: int  # of a register
+    span: int  # the registers in one vector of the epilogue
     tile: tuple[int, int]
     batch: Shape
     rows: Boxes
@@ -91,24 +95,29 @@ class Blocking:
     @staticmethod
     def of(products: Sequence[Product], code: Code) -> Blocking:
         first = products[0]
-        lanes, (batch, rows, columns) = first.plan.lanes(code.lanes), first.groups
-        columns, vector = (*columns[:-1], -(-columns[-1] // lanes)), lanes * first.dtype.itemsize
+        lanes, (batch, rows, columns) = code.register_lanes(first.dtype, first.plan.lanes(code.lanes)), first.groups
+        span, vector = first.plan.lanes(code.lanes) // lanes, lanes * first.dtype.itemsize
+        columns = (*columns[:-1], round_up(-(-columns[-1] // lanes), span if len(columns) > 1 else 1))
         height, width = _tile(math.prod(rows), math.prod(columns), 32 if code.vector_bits == 512 else 16)
         depth = sum(math.prod(each.terms) for each in products)
         # A block of the right operand stays in the cache, and is copied only once if it can have all the terms.
-        room = tuning.NATIVE_BLOCK_BYTES // vector
-        is_whole = depth * min(math.prod(columns), 2 * width) <= room
-        most_terms = depth if is_whole else max(lanes, room // 24 // len(products))
+        room = E("BB", tuning.NATIVE_BLOCK_BYTES) * code.vector_bits // 256 // vector
+        is_whole = depth * min(math.prod(columns), E("WV", 12)) <= room
+        most_terms = (
+            depth if is_whole else max(lanes, min(E("KC", 128) * code.vector_bits // 256, room // 32) // len(products))
+        )
         terms = [Boxes.of(each.terms, most_terms, lanes) for each in products]
-        across = min(room // sum(each.size for each in terms), 32) // width * width
-        column_boxes = Boxes.of(columns, max(across, width), width)
+        across, unit = min(room // sum(each.size for each in terms), 32), math.lcm(width, span)
+        column_boxes = Boxes.of(columns, max(across // unit, 1) * unit, unit)
         work = math.prod(batch) * math.prod(rows) * math.prod(columns) * depth
         if column_boxes.count * math.prod(batch) == 1 and math.prod(rows) <= 32 and work > 4 * tuning.NATIVE_CHUNK_WORK:
-            column_boxes = Boxes.of(columns, max(math.prod(columns) // 2, width), width)
-        row_boxes = Boxes.of(rows, 48 if is_whole else 192, height)
+            column_boxes = Boxes.of(columns, max(math.prod(columns) // 2, unit), unit)
+        row_boxes = Boxes.of(rows, E("MW", 48) if is_whole else E("MC", 192), height)
         wanted = min(16, work // tuning.NATIVE_CHUNK_WORK) // (column_boxes.count * math.prod(batch))
         groups = max(1, wanted, math.prod(rows) // 1024) if is_whole else row_boxes.count
-        return Blocking(lanes, (height, width), batch, row_boxes, column_boxes, terms, -(-row_boxes.count // groups))
+        return Blocking(
+            lanes, span, (height, width), batch, row_boxes, column_boxes, terms, -(-row_boxes.count // groups)
+        )
 
     @property
     def grid(self) -> Shape:

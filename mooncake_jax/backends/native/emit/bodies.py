@@ -177,7 +177,7 @@ class _Frame:
         (source,), buffer, code = node.sources, self._allocate(node), self._code
         old, new = source.plan.lane, node.lane
         assert old is not None and new is not None
-        lanes = min(code.lanes, 1 << (min(node.shape[old], node.shape[new]) - 1).bit_length())
+        lanes = code.register_lanes(node.dtype, 1 << (min(node.shape[old], node.shape[new]) - 1).bit_length())
         counts = [-(-size // lanes) if axis in (old, new) else size for axis, size in enumerate(node.shape)]
         outer = max(range(len(counts)), key=lambda axis: (counts[axis] >= 8 and axis != old, counts[axis]))
         with self._memory.tasks(counts[outer], 8 * node.size // lanes // counts[outer]) as number:

@@ -15,11 +15,11 @@ from typing import Any
 
 from ..arrays.nodes import Node, Product
 from ..arrays.plans import Plan, Shape
-from ..code.buffers import Buffer, round_up, strides_for
-from ..code.indices import Place, Position, bounds, clamped, position, value_of
+from ..code.buffers import Buffer, prefetch, round_up, strides_for
+from ..code.indices import Place, Position, bounds, clamped, divided, position, value_of
 from ..code.instructions import Value
 from ..scalars.arithmetic import convert
-from .blocks import Blocking, Boxes, unravelled
+from .blocks import Blocking, Boxes, E, unravelled
 from .memory import Array, Memory
 from .nests import Nest, Reader, Store
 from .turns import Range, write_turned
@@ -42,9 +42,11 @@ def emit_products(
         stop = code.apply("min", value_of(code, group * rounds + rounds), blocking.rows.count)
         with code.loop(value_of(code, group * rounds), stop, (0, blocking.rows.count - 1)) as row_box:
             rows = blocking.rows.corner(code, position(row_box))
-            results = {each: block.multiplied(rows) for each, block in zip(products, blocks)}
+            following = blocking.rows.corner(code, position(row_box) + 1)
+            results = {each: block.multiplied(rows, following) for each, block in zip(products, blocks)}
             ranges = [*_ranges(code, _single(blocking.batch), batch), *_ranges(code, blocking.rows, rows)]
-            epilogue(results, [*ranges, *_ranges(code, blocking.columns, columns)], task)
+            *outer, last = _ranges(code, blocking.columns, columns)
+            epilogue(results, [*ranges, *outer, _in_vectors(last, blocking.span)], task)
         memory.release([span for block in blocks for span in block.spans])
 
 
@@ -66,6 +68,10 @@ def _ranges(code: Any, boxes: Boxes, corner: Sequence[Position]) -> list[Range]:
     ]
 
 
+def _in_vectors(span: Range, lanes: int) -> Range:
+    return span[0] / lanes, (span[1] + (lanes - 1)) / lanes
+
+
 def _stored_source(node: Node, arrays: Mapping[Node, Array]) -> Array | None:
     """What the node is a plain view of, if anything."""
     while node not in arrays and node.is_view and node.cost == 0:
@@ -81,7 +87,7 @@ class _Local:
 
     def __init__(self, memory: Memory, dtype: Any, groups: Sequence[Shape], sizes: Sequence[int]) -> None:
         # Rows that lie a power of two apart would compete for the same few places in the cache.
-        row = sizes[-1] + 64 // dtype.itemsize * (sizes[-1] * dtype.itemsize % 512 == 0)
+        row = (-(-sizes[-1] * dtype.itemsize // 64) | 1) * 64 // dtype.itemsize
         self.flat, self.span = memory.allocate(Plan((*sizes[:-1], row), ()), dtype)
         each = zip(groups, self.flat.strides)
         self._strides = [[step * stride for step in strides_for(box, range(len(box)))] for box, stride in each]
@@ -118,7 +124,9 @@ class _Block:
         self._column_box = (*blocking.columns.box[:-1], blocking.columns.box[-1] * lanes)
         self._row_room, self._column_room = round_up(blocking.rows.size, height), round_up(blocking.columns.size, width)
         self.spans: list[Any] = []
-        self._result = self._local([blocking.rows.box, self._column_box], [self._row_room, self._column_room * lanes])
+        self._result = self._local(
+            [blocking.rows.box, self._column_box], [self._row_room, round_up(self._column_room, blocking.span) * lanes]
+        )
         self._right = self._right_operand([0] * len(terms.shape)) if terms.count == 1 else None
 
     def _local(self, groups: Sequence[Shape], sizes: Sequence[int]) -> _Local:
@@ -136,9 +144,6 @@ class _Block:
         sink = Store(plan, lambda read, place: convert(read(operand, place), buffer.dtype), buffer)
         Nest(self._code, plan, [sink], lambda: Reader(self._code, self._arrays)).emit([ranges[axis] for axis in loops])
 
-    def _in_vectors(self, span: Range, lanes: int) -> Range:
-        return span[0] / lanes, (span[1] + (lanes - 1)) / lanes
-
     def _right_operand(self, terms: Sequence[Position]) -> Callable[[Place, Position], Value]:
         """From a place among the block's terms and a column in it."""
         code, blocking, right, lanes = self._code, self._blocking, self._node.sources[1], self._blocking.lanes
@@ -155,12 +160,12 @@ class _Block:
         box = _padded(self._terms.box, -1, lanes if lane == old else 1)
         local = self._local([*((size,) for size in box), self._column_box], [*box, self._column_room * lanes])
         axes = [*([axis] for axis in range(first, old + 1)), range(old + 1, last + 1)]
-        room = _padded(_padded(right.shape, -1, lanes), old, lanes if lane == old else 1)
+        room = _padded((*right.shape[:-1], blocking.columns.shape[-1] * lanes), old, lanes if lane == old else 1)
         buffer = local.as_part(right.shape, room, [*self._batch, *terms, *self._columns], axes)
         ranges = [*_ranges(code, _single(blocking.batch), self._batch), *_ranges(code, self._terms, terms)]
         ranges += _ranges(code, blocking.columns, self._vectors)
         if lane == old:
-            ranges[old] = self._in_vectors(ranges[old], lanes)
+            ranges[old] = _in_vectors(ranges[old], lanes)
             write_turned(buffer, self._element(right), old, last, lanes, ranges)
         else:
             self._stage(right, buffer, last, lanes, ranges)
@@ -179,6 +184,7 @@ class _Block:
         is_small = left.size * left.dtype.itemsize <= 2**15 * math.prod(blocking.batch)
         if (
             isinstance(source, Buffer)
+            and not E("SA", 0)
             and source.dtype == self._node.dtype
             and len(row_axes) <= 1
             and (not is_across or is_small)
@@ -194,7 +200,7 @@ class _Block:
         lane = first - 1 if is_across else len(left.shape) - 1
         row_group, term_axes = range(len(self._batch), first), [[axis] for axis in range(first, len(left.shape))]
         # Its vectors start where the box does, which need not be at a multiple of their length.
-        lanes = min(code.lanes, 1 << (left.shape[lane] - 1).bit_length())
+        lanes = code.register_lanes(self._node.dtype, 1 << (left.shape[lane] - 1).bit_length())
         box = self._terms.box if is_across else _padded(self._terms.box, -1, lanes)
         groups: list[Any] = [*((size,) for size in box)]
         if is_across:
@@ -223,7 +229,7 @@ class _Block:
         element = lambda read, place: convert(read(left, tuple(map(sum, zip(corner, place)))), buffer.dtype)
         Nest(code, plan, [Store(plan, element, buffer)], lambda: Reader(code, self._arrays)).emit(ranges)
 
-    def multiplied(self, rows: Sequence[Position]) -> Buffer:
+    def multiplied(self, rows: Sequence[Position], following: Sequence[Position]) -> Buffer:
         code, blocking, node = self._code, self._blocking, self._node
         with code.loop(0, self._terms.count) as number:
             terms = self._terms.corner(code, position(number))
@@ -233,13 +239,52 @@ class _Block:
             ]
             tiles = [(count + (side - 1)) / side for count, side in zip(counts, blocking.tile)]
             most = self._row_room // blocking.tile[0], self._column_room // blocking.tile[1]
-            with code.loop(0, tiles[0], (0, most[0] - 1)) as down, code.loop(0, tiles[1], (0, most[1] - 1)) as across:
+            o = 1
+            with (
+                code.loop(0, tiles[o], (0, most[o] - 1)) as down,
+                code.loop(0, tiles[1 - o], (0, most[1 - o] - 1)) as across,
+            ):
+                if o:
+                    down, across = across, down
+                if E("PF", 0):
+                    self._prefetch(
+                        position(down) * most[1] + position(across)
+                        if not o
+                        else position(across) * most[0] + position(down),
+                        math.prod(most),
+                        rows,
+                        following,
+                        position(number),
+                    )
                 is_first = number.eq(0) if self._terms.count > 1 else None
                 self._tile(position(down), position(across), left, right, _extents(code, self._terms, terms), is_first)
         first = len(self._batch)
         axes = [range(first, first + len(rows)), range(first + len(rows), len(node.shape))]
-        room = _padded(node.shape, -1, blocking.lanes)
+        room = _padded(node.shape, -1, blocking.lanes * blocking.span)
         return self._result.as_part(node.shape, room, [*self._batch, *rows, *self._columns], axes)
+
+    def _prefetch(self, tile: Position, tiles: int, rows: Any, following: Any, number: Position) -> None:
+        """Each tile asks for its share of the next blocks, which then arrive while this one is multiplied."""
+        (left, right), ones = self._node.sources, (1,) * len(self._batch)
+        terms = self._terms.corner(self._code, number + 1 if self._terms.count > 1 else 0)
+        rows = rows if self._terms.count > 1 else following
+        blocks = [(left, [*self._batch, *rows, *terms], (*ones, *self._blocking.rows.box, *self._terms.box))]
+        if self._terms.count > 1:
+            blocks.append((right, [*self._batch, *terms, *self._columns], (*ones, *self._terms.box, *self._column_box)))
+        for operand, corner, box in blocks:
+            lane, step = operand.plan.lane, 64 // operand.dtype.itemsize
+            if lane is None or operand.size * operand.dtype.itemsize < 2**18 * math.prod(self._blocking.batch):
+                continue
+            others = [axis for axis in range(len(box)) if axis != lane]
+            lines, runs = -(-box[lane] // step), math.prod(box[axis] for axis in others)
+            # A run of lines is shared among several tiles, or a tile takes several runs.
+            parts = max(1, min(tiles // runs, lines))
+            with self._code.loop(0, each := -(-runs * parts // tiles)) as piece:
+                run, part = divided(self._code, tile * each + position(piece), parts)
+                place = dict(zip(others, unravelled(self._code, run, tuple(box[axis] for axis in others))))
+                with self._code.loop(0, count := -(-lines // parts)) as line:
+                    place[lane] = (part * count + position(line)) * step
+                    prefetch(self._element(operand)(tuple(at + place[axis] for axis, at in enumerate(corner))))
 
     def _tile(
         self, down: Position, across: Position, left: Any, right: Any, depths: Any, is_first: Value | None

@@ -11,6 +11,7 @@ from jax import lax
 
 from .... import _compat, tuning
 from ....ir.program import Op
+from .. import costs
 from . import linalg, ordering, windows
 
 _MOST_TAPS = 27
@@ -46,7 +47,7 @@ def expansion(op: Op) -> Callable[..., Any] | str:
     if name in _ANY_SIZE:
         return _ANY_SIZE[name]
     if name in _MATRICES:
-        is_small = min(shape[-2:]) > 0 and max(shape[-2:]) <= tuning.NATIVE_LARGEST_MATRIX
+        is_small = min(shape[-2:]) > 0 and costs.suits_matrices(shape)
         return _MATRICES[name] if is_small else "LAPACK is faster at this size"
     if name in ("sort", "top_k"):
         length = shape[op.params["dimension" if name == "sort" else "axis"]]

@@ -88,6 +88,7 @@ SHARED = f"""{_FIELD}
 declare ptr @calloc(i64, i64)
 declare void @free(ptr)
 declare i32 @sched_yield()
+declare i32 @madvise(ptr, i64, i32)
 declare i64 @llvm.smin.i64(i64, i64)
 declare ptr @mooncake_callback(i64, ptr)
 
@@ -204,6 +205,16 @@ leave:
   call void @release(ptr %job)
   br label %end
 end:
+  ret void
+}}
+
+; XLA maps a large buffer afresh for each call, and the first touch of each page then takes longer than computing it.
+; Linux can be asked for pages of 2 MiB within a buffer, as NumPy does for its own. If it declines, nothing changes.
+define void @mooncake_huge_pages(ptr %buffer, i64 %size) {{
+  %address = ptrtoint ptr %buffer to i64
+  %start = and i64 %address, -4096
+  %pages = inttoptr i64 %start to ptr
+  call i32 @madvise(ptr %pages, i64 %size, i32 14)
   ret void
 }}
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..code.instructions import BOOL, U32, U64, Value
-from . import elementary, special
+from . import circular, elementary, special
 from .elementary import library, with_sign_of
 
 
@@ -79,7 +79,7 @@ def _power(x: Value, y: Value) -> Value:
     y = convert(y, x.dtype)
     if y.op == "const" and y.detail in (-2, -1, 0, 1, 2, 3, 4):
         return _integer_power(x, int(y.detail))
-    return library("pow", x, y)
+    return elementary.power(x, y)
 
 
 def convert(x: Value, new_dtype: np.dtype) -> Value:
@@ -147,18 +147,16 @@ class Function(NamedTuple):
     params: tuple[str, ...] = ()
 
 
-LIBRARY_COST = 200  # of a function that takes the lanes one at a time
-_FROM_LIBRARY = "asin acos atan atan2 asinh acosh atanh cbrt lgamma"
 _OPERATORS = {"sub": operator.sub, "neg": operator.neg, "and": operator.and_, "or": operator.or_, "xor": operator.xor}
 _OPERATORS |= {"not": operator.invert, **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")}}
 
 FUNCTIONS = {
     **{name: Function(function) for name, function in _OPERATORS.items()},
     **{name: Function(_apply(name)) for name in ("eq", "ne", "floor", "ceil")},
-    **{name: Function(functools.partial(library, name), LIBRARY_COST) for name in _FROM_LIBRARY.split()},
     **{name: Function(getattr(elementary, name), 30) for name in ("exp", "expm1", "log", "log1p", "tanh")},
-    **{name: Function(getattr(elementary, name), 40) for name in ("sin", "cos", "tan", "sinh", "cosh")},
-    **{name: Function(getattr(special, name), 90) for name in ("erf", "erfc", "erf_inv", "digamma")},
+    **{name: Function(getattr(elementary, name), 40) for name in ("sinh", "cosh", "asinh", "acosh", "atanh")},
+    **{name: Function(getattr(circular, name), 40) for name in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2")},
+    **{name: Function(getattr(special, name), 90) for name in ("erf", "erfc", "erf_inv", "digamma", "lgamma")},
     "add": Function(add),
     "add_any": Function(add),
     "mul": Function(multiply),
@@ -170,11 +168,12 @@ FUNCTIONS = {
     "abs": Function(lambda x: abs(x) if x.dtype.kind in "fi" else x),
     "sign": Function(_sign, 4),
     "square": Function(lambda x: multiply(x, x)),
+    "cbrt": Function(functools.partial(library, "cbrt"), 200),
     "sqrt": Function(_apply("sqrt"), 12),
     "rsqrt": Function(lambda x: 1 / _apply("sqrt")(x), 20),
     "logistic": Function(lambda x: 1 / (1 + elementary.exp(-x)), 40),
     "integer_pow": Function(_integer_power, 4, ("y",)),
-    "pow": Function(_power, LIBRARY_COST),
+    "pow": Function(_power, 100),
     "round": Function(
         lambda x, rounding_method: _apply("roundeven" if rounding_method else "round")(x), 1, ("rounding_method",)
     ),

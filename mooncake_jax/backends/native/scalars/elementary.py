@@ -1,4 +1,4 @@
-"""Exponentials, logarithms and circular functions for whole vectors, to within a few units in the last place."""
+"""Exponentials, logarithms and powers for whole vectors, to within a few units in the last place."""
 
 import math
 from fractions import Fraction
@@ -10,7 +10,6 @@ from ..code.instructions import F64, I32, I64, Value
 from .polynomials import economised, evaluate
 
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525412068")
-_HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755291048747")
 
 
 def by_precision(x: Value, single: Any, double: Any) -> Any:
@@ -30,7 +29,7 @@ def with_sign_of(x: Value, sign: Value) -> Value:
     return x.block.code.apply("copysign", x, sign)
 
 
-def _parts(number: Fraction, dtype: np.dtype, count: int) -> list[float]:
+def in_parts(number: Fraction, dtype: np.dtype, count: int) -> list[float]:
     """Numbers of ``dtype`` whose sum is nearer to ``number`` with each."""
     parts: list[float] = []
     for _ in range(count):
@@ -38,11 +37,11 @@ def _parts(number: Fraction, dtype: np.dtype, count: int) -> list[float]:
     return parts
 
 
-def _reduced(x: Value, period: Fraction, terms: int) -> tuple[Value, Value]:
+def reduced(x: Value, period: Fraction, terms: int) -> tuple[Value, Value]:
     """The nearest whole number of periods, in the low bits of an integer, and what is left of ``x``."""
     code, magic = x.block.code, 1.5 * 2.0 ** np.finfo(x.dtype).nmant  # adding it rounds away the fraction
     shifted = code.fma(x, float(1 / period), magic)
-    for part in _parts(period, x.dtype, terms):
+    for part in in_parts(period, x.dtype, terms):
         x = code.fma(shifted - magic, -part, x)
     integer = by_precision(x, I32, I64)
     return shifted.bits_as(integer) - int(np.array(magic, x.dtype).view(integer)), x
@@ -68,14 +67,14 @@ def _small_expm1(r: Value) -> Value:
 
 
 def exp(x: Value) -> Value:
-    n, r = _reduced(_clipped(x, *by_precision(x, (-105.0, 89.0), (-747.0, 710.0))), _LN2, 2)
+    n, r = reduced(_clipped(x, *by_precision(x, (-105.0, 89.0), (-747.0, 710.0))), _LN2, 2)
     # In two factors, as one power of two cannot reach both ends of the range.
     first, second = _power_of_two(n >> 1, x.dtype), _power_of_two(n - (n >> 1), x.dtype)
     return x.block.code.fma(_small_expm1(r), first, first) * second
 
 
 def expm1(x: Value) -> Value:
-    n, r = _reduced(_clipped(x, -40.0, by_precision(x, 89.0, 710.0)), _LN2, 2)
+    n, r = reduced(_clipped(x, -40.0, by_precision(x, 89.0, 710.0)), _LN2, 2)
     half = _power_of_two(n - 1, x.dtype)
     # Halving would flush the smallest numbers to zero.
     return (abs(x) < 2.0**-60).where(x, x.block.code.fma(half, _small_expm1(r), half - 0.5) * 2)
@@ -83,7 +82,7 @@ def expm1(x: Value) -> Value:
 
 def tanh(x: Value) -> Value:
     size = abs(x)
-    n, r = _reduced((size > 20).where(20, size) * -2, _LN2, 2)
+    n, r = reduced((size > 20).where(20, size) * -2, _LN2, 2)
     scale = _power_of_two(n, x.dtype)
     fall = x.block.code.fma(scale, _small_expm1(r), scale - 1)
     return with_sign_of(fall / (fall + 2), x)
@@ -103,17 +102,25 @@ def _log_term(n: int) -> Fraction:
     return Fraction(2, 2 * n + 3)
 
 
+def _split(x: Value) -> tuple[Value, Value]:
+    """``e`` and ``f`` of ``x = 2**e * (1 + f)``, with ``1 + f`` within √2 of 1."""
+    bits, places = x.bits_as(by_precision(x, I32, I64)), np.finfo(x.dtype).nmant
+    exponent = (bits - int(np.array(math.sqrt(0.5), x.dtype).view(bits.dtype))) >> places
+    return exponent.to(I32).to(x.dtype), (bits - (exponent << places)).bits_as(x.dtype) - 1
+
+
+def _log_tail(f: Value) -> Value:
+    """``log(1 + f) - f``, from ``log(1 + f) = 2 artanh(s)`` and ``2 s = f - s f``."""
+    s = f / (f + 2)
+    return s * f.block.code.fma(s * s, evaluate(economised(_log_term, 0.0, 0.0295, by_precision(f, 2, 6)), s * s), -f)
+
+
 def _log(x: Value, correction: Any) -> Value:
-    """``log(x) + correction``, by ``log(m) = 2 artanh((m - 1) / (m + 1))`` for a mantissa within √2 of 1."""
-    code, info, integer = x.block.code, np.finfo(x.dtype), by_precision(x, I32, I64)
-    exponent = (x.bits_as(integer) - int(np.array(math.sqrt(0.5), x.dtype).view(integer))) >> info.nmant
-    f = (x.bits_as(integer) - (exponent << info.nmant)).bits_as(x.dtype) - 1
-    s, e = f / (f + 2), exponent.to(I32).to(x.dtype)
-    tail = s * s * evaluate(economised(_log_term, 0.0, 0.0295, by_precision(x, 2, 6)), s * s)
-    high, low = _parts(_LN2, x.dtype, 2)
-    usual = code.fma(e, high, f + code.fma(s, tail - f, code.fma(e, low, correction)))
-    unusual = (x < 0).where(math.nan, (x < float(info.tiny)).where(-math.inf, x))
-    return ((x >= float(info.tiny)) & (x < math.inf)).where(usual, unusual)
+    code, (e, f), tiny = x.block.code, _split(x), float(np.finfo(x.dtype).tiny)
+    high, low = in_parts(_LN2, x.dtype, 2)
+    usual = code.fma(e, high, f + (_log_tail(f) + code.fma(e, low, correction)))
+    unusual = (x < 0).where(math.nan, (x < tiny).where(-math.inf, x))
+    return ((x >= tiny) & (x < math.inf)).where(usual, unusual)
 
 
 def log(x: Value) -> Value:
@@ -125,46 +132,6 @@ def log1p(x: Value) -> Value:
     return x.eq(0).where(x, _log(rounded, (x - (rounded - 1)) / rounded))
 
 
-def _sin_term(n: int) -> Fraction:
-    return Fraction((-1) ** (n + 1), math.factorial(2 * n + 3))
-
-
-def _cos_term(n: int) -> Fraction:
-    return Fraction((-1) ** (n + 1), math.factorial(2 * n + 2))
-
-
-def _quadrant(x: Value) -> tuple[Value, Value, Value]:
-    """The number of right angles in ``x``, and the sine and cosine of the rest."""
-    code, (n, r) = x.block.code, _reduced(x, _HALF_PI, 3)
-    z = r * r
-    sine = code.fma(z * r, evaluate(economised(_sin_term, 0.0, 0.63, by_precision(x, 3, 5)), z), r)
-    return n, sine, code.fma(z, evaluate(economised(_cos_term, 0.0, 0.63, by_precision(x, 3, 6)), z), 1)
-
-
-def _circular(name: str, x: Value, usual: Value) -> Value:
-    return unless_rare(abs(x) > by_precision(x, 2.0**15, 2.0**30), usual, name, x)
-
-
-def _turned(n: Value, sine: Value, cosine: Value) -> Value:
-    value = (n & 1).ne(0).where(cosine, sine)
-    return (value.bits_as(n.dtype) ^ ((n & 2) << (8 * n.dtype.itemsize - 2))).bits_as(value.dtype)
-
-
-def sin(x: Value) -> Value:
-    return _circular("sin", x, x.eq(0).where(x, _turned(*_quadrant(x))))
-
-
-def cos(x: Value) -> Value:
-    n, sine, cosine = _quadrant(x)
-    return _circular("cos", x, _turned(n + 1, sine, cosine))
-
-
-def tan(x: Value) -> Value:
-    n, sine, cosine = _quadrant(x)
-    is_odd = (n & 1).ne(0)
-    return _circular("tan", x, x.eq(0).where(x, is_odd.where(-cosine, sine) / is_odd.where(sine, cosine)))
-
-
 def remainder(x: Value, y: Value) -> Value:
     """Exactly C's ``fmod``. A quotient that was rounded up to a whole number shows in the sign of what is left."""
     code = x.block.code
@@ -172,3 +139,46 @@ def remainder(x: Value, y: Value) -> Value:
     left = code.fma(-quotient, abs(y), abs(x))
     is_exact = (quotient < 2.0 ** np.finfo(x.dtype).nmant) & (abs(y) < math.inf)
     return unless_rare(~is_exact, with_sign_of((left < 0).where(left + abs(y), left), x), "fmod", x, y)
+
+
+def asinh(x: Value) -> Value:
+    size = abs(x)
+    usual = log1p(size + size * size / (1 + x.block.code.apply("sqrt", x.block.code.fma(size, size, 1))))
+    return unless_rare(size > 2.0**60, with_sign_of(usual, x), "asinh", x)
+
+
+def acosh(x: Value) -> Value:
+    excess = x - 1
+    usual = (x < 1).where(math.nan, log1p(excess + x.block.code.apply("sqrt", excess * (excess + 2))))
+    return unless_rare(x > 2.0**60, usual, "acosh", x)
+
+
+def atanh(x: Value) -> Value:
+    size = abs(x)
+    return (size > 1).where(math.nan, with_sign_of(log1p(2 * size / (1 - size)) * 0.5, x))
+
+
+def power(x: Value, y: Value) -> Value:
+    """The exponential magnifies the logarithm's error, so that is taken in double precision, or in two parts."""
+    code = x.block.code
+    if x.dtype != F64:
+        usual = exp(log(x.to(F64)) * y.to(F64)).to(x.dtype)
+    else:
+        high, low = _log_in_parts(x)
+        product = high * y
+        grown = exp(product)
+        usual = (grown < math.inf).where(code.fma(grown, code.fma(low, y, code.fma(high, y, -product)), grown), grown)
+    is_usual = (x >= float(np.finfo(x.dtype).tiny)) & (x < math.inf) & (abs(y) <= 16)
+    return unless_rare(~is_usual, usual, "pow", x, y)
+
+
+def _log_in_parts(x: Value) -> tuple[Value, Value]:
+    """Their sum is within about 1e-17 of the logarithm, however large that is."""
+    code, (e, f) = x.block.code, _split(x)
+    high, low = in_parts(_LN2, x.dtype, 2)
+    rough = float(np.float32(high))  # a product with it is exact
+    whole, rest = e * rough, code.fma(e, (high - rough) + low, _log_tail(f))
+    first = whole + f
+    small = ((whole - first) + f) + rest
+    total = first + small
+    return total, (first - total) + small

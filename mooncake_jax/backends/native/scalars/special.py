@@ -1,4 +1,4 @@
-"""The error functions and the digamma function, for whole vectors."""
+"""The error functions and those of the gamma function, for whole vectors."""
 
 import math
 from fractions import Fraction
@@ -6,8 +6,9 @@ from fractions import Fraction
 import numpy as np
 from scipy import special
 
-from ..code.instructions import Value
-from .elementary import by_precision, exp, log, log1p, tan, with_sign_of
+from ..code.instructions import F64, Value
+from .circular import tan
+from .elementary import by_precision, exp, library, log, log1p, unless_rare, with_sign_of
 from .polynomials import economised, evaluate, fitted
 
 _PIVOT = 3.5  # `(x - pivot) / (x + pivot)` maps the half line to the range of a fit
@@ -22,15 +23,16 @@ def _erf_term(n: int) -> Fraction:
 
 def _flattened_erfc(t: np.ndarray) -> np.ndarray:
     x = _PIVOT * (1 + t) / (1 - t)
-    return (1 + 2 * x) * special.erfcx(x)
+    return (x + _PIVOT) * special.erfcx(x)
 
 
 def _upper_tail(size: Value) -> Value:
     code, x = size.block.code, (size > 28).where(28, size)
-    flat = evaluate(fitted(_flattened_erfc, by_precision(x, 10, 23)), (x - _PIVOT) / (x + _PIVOT))
+    inverse = 1 / (x + _PIVOT)
+    scaled = evaluate(fitted(_flattened_erfc, by_precision(x, 10, 23)), (x - _PIVOT) * inverse) * inverse
     square = x * x
     lost = code.fma(x, x, -square)  # which the exponential would magnify
-    return code.fma(-flat, lost, flat) / code.fma(x, 2, 1) * exp(-square)
+    return code.fma(-scaled, lost, scaled) * exp(-square)
 
 
 def erfc(x: Value) -> Value:
@@ -81,3 +83,14 @@ def digamma(x: Value) -> Value:
     positive = (y > 2.0**60).where(log(y), log1p(y + (_DIGAMMA_SHIFT - 1)) - series - steps)
     fraction = x - code.apply("roundeven", x)
     return (x <= 0).where(fraction.eq(0).where(math.nan, positive - math.pi / tan(fraction * math.pi)), positive)
+
+
+def lgamma(x: Value) -> Value:
+    """Stirling's series, six steps up the recurrence. That cancels digits, which only single precision can spare."""
+    if x.dtype == F64:
+        return library("lgamma", x)
+    code, y = x.block.code, x.to(F64)
+    z, steps = y + 6, y * (y + 5)
+    series = evaluate((1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188), 1 / (z * z)) / z
+    found = code.fma(z - 0.5, log(z), math.log(2 * math.pi) / 2 - z) + series - log(steps * (steps + 4) * (steps + 6))
+    return unless_rare((x <= 0) | x.eq(math.inf), (x.eq(1) | x.eq(2)).where(0, found.to(x.dtype)), "lgamma", x)
