@@ -26,7 +26,8 @@ WIDTHS = [256, 512]  # LLVM splits vectors that are wider than the processor's
 def kernel_of(function, *args, **target):
     """The kernel for the whole of ``function``, and the structure of its result."""
     program, tree = stage(function, *jax.tree.map(jax.typeof, args))
-    return generate(Simplifier().basic(program), dataclasses.replace(Target("cpu", threads=3), **target)), tree
+    target = dataclasses.replace(Target("cpu", threads=3), **target)
+    return generate(Simplifier(target).basic(program), target), tree
 
 
 def _is_key(x):

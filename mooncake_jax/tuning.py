@@ -126,6 +126,7 @@ NATIVE_WORKERS_BYTES = 2**26
 # A block of a product's right operand: under half of a core's second-level cache. Cores with
 # 512-bit vectors have twice as much.
 NATIVE_BLOCK_BYTES = 200_000
+NATIVE_TILE_QUERIES = 64  # of attention, under a mask that skips scores; twice as many without
 # In nanoseconds for each call, the least estimated gain that is worth compiling a kernel for.
 NATIVE_LEAST_GAIN: float = 5000
 # Larger matrices go to LAPACK: the side of one alone, and of one in a long batch. Longer rows go to XLA's sort.

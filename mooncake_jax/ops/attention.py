@@ -217,6 +217,18 @@ def _many_tiles(target: Target, visit: Any, inputs: Inputs, scoring: Scoring, ar
     return over_tiles(visit, skipped, inputs.scores_shape, arrays, sums_like)
 
 
+def _natively(formula: Callable[..., Any], target: Target, *leaves: Array, tree: Any, **params: Any) -> Any:
+    """``None`` if the scores are so few that they may as well be one array."""
+    inputs = next(x for x in jax.tree.leaves(tree.unflatten(leaves), _is_inputs) if _is_inputs(x))
+    is_few = math.prod(inputs.scores_shape) < tuning.ATTENTION_LEAST_SCORES // 4
+    return None if is_few else formula(_head_by_head, *leaves, tree=tree, **params)
+
+
+def _head_by_head(visit: Any, inputs: Inputs, scoring: Scoring, arrays: Any, sums_like: Any = ()) -> Any:
+    skipped = _is_causal(inputs, scoring) if scoring.causal is None else scoring.causal
+    return tiles.over_heads_apart(visit, skipped, inputs.scores_shape, arrays, sums_like)
+
+
 def _is_causal(inputs: Inputs, scoring: Scoring) -> Array:
     """Whether no key beyond the diagonal has any weight. Only the bias and the mask's operands are read."""
     *_, queries, keys = inputs.scores_shape
@@ -279,8 +291,11 @@ def _batch(op: KernelOp, leaves: Sequence[Array], axes: Sequence[int | None], **
 
 
 def _op(name: str, formula: Callable[..., Any]) -> KernelOp:
-    reference, on_cpu = functools.partial(formula, _one_tile), functools.partial(_in_tiles, formula)
-    return kernel_op(name, reference, _batch, {"cpu": [on_cpu]}, multiple_results=True)
+    implementations = {
+        "cpu": [functools.partial(_in_tiles, formula)],
+        "native": [functools.partial(_natively, formula)],
+    }
+    return kernel_op(name, functools.partial(formula, _one_tile), _batch, implementations, multiple_results=True)
 
 
 attention_op, pullback_op = _op("attention", _forward), _op("attention_pullback", _pullback)

@@ -13,7 +13,7 @@ from jax.interpreters import ad, batching, mlir, xla
 from .. import _compat
 from ..ir.program import Op, Program, replace_ops
 from ..ir.stage import any_promotion, stage
-from ..target import lowering_target
+from ..target import Target, lowering_target
 
 # (target, *arrays, **params) -> the results, or None to leave them to the next implementation
 Implementation = Callable[..., Any]
@@ -44,6 +44,17 @@ class KernelOp(_compat.Primitive):
         with _compat.set_current_trace(trace):
             return self.unpacked(self.body([*map(jax.typeof, arrays)], rest[-1]).run(*arrays))
 
+    def implemented(self, target: Target, platform: str | None, *arrays: Any, **params: Any) -> Any:
+        """By the first of the platform's implementations that accepts, or else by the reference body."""
+        is_plain = params.pop(REFERENCE_ONLY, False)
+        for implementation in () if is_plain else self.implementations.get(platform or "", ()):
+            with any_promotion():
+                results = implementation(target, *arrays, **params)
+            if results is not None:
+                return results
+        body = self.body([*map(jax.typeof, arrays)], params)
+        return self.unpacked((replace_ops(body, without_implementations) if is_plain else body).run(*arrays))
+
     def unpacked(self, results: Sequence[Any]) -> Any:
         return results if self.multiple_results else results[0]
 
@@ -61,6 +72,7 @@ def kernel_op(
     """The op ``mooncake_NAME``, which means ``reference(*arrays, **params)``.
 
     ``implementations`` lists, for a platform, those to try in turn. Where none is left, the reference body is lowered.
+    Those under ``"native"`` are what the native back end compiles, in a region that it takes.
     Differentiation goes through that body too, unless a rule is registered for the op's name.
     """
     op = KERNEL_OPS[f"mooncake_{name}"] = KernelOp(f"mooncake_{name}")
@@ -68,7 +80,7 @@ def kernel_op(
     op.def_impl(functools.partial(xla.apply_primitive, op))
     op.def_abstract_eval(lambda *avals, **params: op.unpacked(op.body(avals, params).out_avals))
     batching.fancy_primitive_batchers[op] = functools.partial(_batched, op, batch)
-    for platform in (None, *op.implementations):
+    for platform in {None, *op.implementations} - {"native"}:
         mlir.register_lowering(op, functools.partial(_lowered, op, platform), platform=platform)
     return op
 
@@ -103,17 +115,7 @@ def _batched(op: KernelOp, batch: Batch | None, _: Any, arrays: Any, axes: Any, 
 
 
 def _lowered(op: KernelOp, platform: Any, context: Any, *operands: Any, **params: Any) -> Any:
-    is_plain = params.pop(REFERENCE_ONLY, False)
-
-    def compute(*arrays: Any) -> Any:
-        for implementation in () if is_plain else op.implementations.get(platform, ()):
-            with any_promotion():
-                results = implementation(lowering_target(context, platform), *arrays, **params)
-            if results is not None:
-                return results
-        body = op.body([*map(jax.typeof, arrays)], params)
-        return op.unpacked((replace_ops(body, without_implementations) if is_plain else body).run(*arrays))
-
+    compute = functools.partial(op.implemented, lowering_target(context, platform), platform, **params)
     # Inside `shard_map`, an implementation need not track which of its values vary between devices.
     local = [
         aval if aval.sharding.mesh.explicit_axes else jax.core.ShapedArray(aval.shape, aval.dtype, aval.weak_type)

@@ -34,4 +34,4 @@ def _batch(op: KernelOp, arrays: Sequence[Array], axes: Sequence[int], *, window
     return op(x, window=Window(*fields), **params), 0
 
 
-pooling = kernel_op("pool", _reference, _batch, {"cpu": [by_slices]})
+pooling = kernel_op("pool", _reference, _batch, {"cpu": [by_slices], "native": [by_slices]})

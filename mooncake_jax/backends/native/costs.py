@@ -37,7 +37,7 @@ def _executed(program: Program, times: float = 1) -> Iterator[tuple[Op, float]]:
         length = op.params["loop"].length if "loop" in op.params else 1 / max(len(inner), 1)
         yield op, times
         for body in inner:
-            yield from _executed(body, times * (_USUAL_STEPS if length is None else length))
+            yield from _executed(body, times * (_USUAL_STEPS if length is None else length or 1))
 
 
 def _words(aval: Any) -> float:
@@ -45,6 +45,9 @@ def _words(aval: Any) -> float:
 
 
 def _multiply_adds(op: Op) -> int:
+    if op.name == "mooncake_convolution":
+        g = op.params["contraction"].geometry
+        return g.positions * g.elements("filter") * len(op.outputs)
     if op.name != "dot_general":
         return 0
     (summed, _), _ = op.params["dimension_numbers"]
@@ -61,6 +64,8 @@ def _gain(op: Op) -> float:
     if op.name == "dot_general":
         is_batch = math.prod(result.shape[: len(op.params["dimension_numbers"][1][0])]) >= 16
         return 4 * _DISPATCH + _multiply_adds(op) * (_FUSED if is_batch else _MULTIPLY_ADD)
+    if op.name == "mooncake_convolution":
+        return _DISPATCH + _SUMMED * sum(_words(atom.aval) for atom in (*op.inputs, *op.outputs))
     if op.name.startswith("reduce_"):
         return _DISPATCH + _SUMMED * _words(op.inputs[0].aval)
     if op.name in WRITES:
@@ -106,8 +111,8 @@ def has_callbacks(program: Program) -> bool:
 
 def is_network(program: Program) -> bool:
     """Whether it multiplies large matrices."""
-    products = (op for op, _ in _executed(program) if op.name == "dot_general")
-    return any(_multiply_adds(op) >= max(2**20, 16 * op.outputs[0].aval.size) for op in products)
+    products = ((op, times) for op, times in _executed(program) if _multiply_adds(op) >= 2**16)
+    return any(_multiply_adds(op) >= max(2**20 / times, 9 * op.outputs[0].aval.size) for op, times in products)
 
 
 def work(program: Program) -> int:

@@ -15,9 +15,9 @@ from ... import _compat
 from ...ir.program import Program
 from ...target import Target
 from . import costs
-from .arrays import indexing, moves, products, reductions  # noqa: F401  (they register their translations)
+from .arrays import convolution, indexing, moves, products, reductions  # noqa: F401  (they register their translations)
 from .arrays.nodes import Formula, Input, Node
-from .arrays.plans import rolled, row_major_lane
+from .arrays.plans import row_major_lane, shaped_for
 from .arrays.translation import TRANSLATIONS, translate, type_of
 from .code.buffers import ALIGNMENT
 from .code.builder import Code
@@ -72,7 +72,7 @@ def generate(program: Program, target: Target) -> Kernel:
     results = [memory.external("result", number, *type_of(atom)) for number, atom in enumerate(program.outputs)]
     fresh = [memory.scratch.pointer, *(result.pointer for result in results)]
     advice = [code.here("huge_pages", (pointer,)) for pointer in fresh]
-    with rolled(costs.is_network(program)):
+    with shaped_for(vector_bits, costs.is_network(program)):
         Body(inputs, translate(program, [*map(_laid_out, inputs)])).emit(memory, args, results)
     for each, size in zip(advice, [memory.scratch.size, *(math.prod(x.shape) * x.dtype.itemsize for x in results)]):
         each.detail = size

@@ -96,6 +96,28 @@ def over_tiles(visit: _Visit, skipped: Skipped, shape: Shape, arrays: Any, sums_
     return lax.cond(skipped, lambda: cover(True), lambda: cover(False))
 
 
+def over_heads_apart(visit: _Visit, skipped: Skipped, shape: Shape, arrays: Any, sums_like: Any = ()) -> Any:
+    """As ``over_tiles``, in smaller tiles, and with each head of each example a step that a thread can take alone."""
+    batch, heads, queries, keys = shape
+
+    def step(bands: list[_Band], number: Array) -> tuple[Any, Any]:
+        at = lax.div(number, np.int32(heads)), lax.rem(number, np.int32(heads)), np.int32(0), np.int32(0)
+        own = lambda a: lax.dynamic_slice(a, at, (1, 1, *a.shape[2:]), allow_negative_indices=False)[0, 0]
+        zeros = jax.tree.map(lambda a: jnp.zeros(a.shape[2:], a.dtype), sums_like)
+        return _over_rows(visit, bands, jax.tree.map(own, arrays), zeros)
+
+    def cover(skipped: bool | Window) -> tuple[Any, Any]:
+        bands = _bands(queries, keys, skipped, tuning.NATIVE_TILE_QUERIES)
+        found = lax.map(functools.partial(step, bands), jnp.arange(batch * heads, dtype="int32"))
+        rows, sums = jax.tree.map(lambda a: a.reshape(batch, heads, *a.shape[1:]), found)
+        total = lambda like, each: each.sum([axis for axis in (0, 1) if like.shape[axis] == 1], keepdims=True)
+        return rows, jax.tree.map(total, sums_like, sums)
+
+    if isinstance(skipped, bool | Window):
+        return cover(skipped)
+    return lax.cond(skipped, lambda: cover(True), lambda: cover(False))
+
+
 def overflows_tile(batch: int, queries: int, keys: int) -> bool:
     """Whether even one head of this batch makes a tile much larger than it should be."""
     return batch * min(queries, 2 * tuning.TILE_QUERIES) * keys > 2 * tuning.TILE_SCORES
@@ -127,10 +149,10 @@ class _Band(NamedTuple):
         return Tile(first_row, self.first_rows.step, self.width, first_key)
 
 
-def _bands(queries: int, keys: int, skipped: bool | Window) -> list[_Band]:
+def _bands(queries: int, keys: int, skipped: bool | Window, height: int = 0) -> list[_Band]:
     """Cover the scores, or a staircase that holds the diagonal and everything below it, or a window."""
     causal = skipped is True
-    runs = math.ceil(queries / (tuning.TILE_QUERIES if skipped else 2 * tuning.TILE_QUERIES))
+    runs = math.ceil(queries / ((height or tuning.TILE_QUERIES) * (1 if skipped else 2)))
     height = math.ceil(queries / runs)
     even = queries - queries % height
     step = math.ceil(runs / tuning.TILE_MOST_WIDTHS) * height if causal else even

@@ -2,14 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 
 from ... import _compat
-from ...backends.native.arrays.translation import element_type
+from ...backends.native.arrays.translation import BFLOAT16, element_type
 from ...backends.native.expansions.table import cpu_branch, expansion
 from ...backends.native.kernel import BASIC_OPS
 from ...ir.loops import Loop
@@ -17,11 +18,15 @@ from ...ir.nests import WRAPPED
 from ...ir.program import Atom, Const, Op, Program, Var
 from ...ir.read import CALLS, callee, inner_programs, program_of
 from ...ir.stage import any_promotion, stage, x64_for
-from ...ir.traits import BARRIERS, LOOPS, UNREPEATABLE
-from ...ops.kernel import definition
+from ...ir.traits import BARRIERS, JOINS, LOOPS, READS, REARRANGEMENTS, UNREPEATABLE
+from ...ops.kernel import KERNEL_OPS, REFERENCE_ONLY, definition
+from ...target import Target
 
 # In one straight line. Calls that share their bodies may unfold to more than any program could be written with.
 _MOST_OPS = 100_000
+# These need not know what the bits of an element mean.
+_ON_BITS = READS | JOINS | REARRANGEMENTS - {"iota"} | BARRIERS | LOOPS | {"cond", "select_n", "convert_element_type"}
+_ON_BITS |= {"copy", "stop_gradient", "name", "tile", "empty", "scatter", "dynamic_update_slice", "mooncake_cpu_hint"}
 
 
 @dataclasses.dataclass
@@ -41,7 +46,8 @@ def cpu_half(op: Op) -> Program | None:
 class Simplifier:
     """It remembers what it has made of each program and each signature."""
 
-    def __init__(self) -> None:
+    def __init__(self, target: Target) -> None:
+        self._target = target
         self._programs: dict[Program, Program | Unsupported] = {}
         self._expansions: dict[Hashable, Program] = {}
         self._alone: dict[Hashable, Program] = {}
@@ -70,6 +76,8 @@ class Simplifier:
         if (found := cpu_half(op)) is not None:
             return found
         if op.name in BASIC_OPS and op.body is None:
+            if op.name not in _ON_BITS and any(atom.aval.dtype == BFLOAT16 for atom in (*op.inputs, *op.outputs)):
+                return self._expanded(op, functools.partial(_in_float32, op))
             if not _is_covered(op):
                 raise Unsupported(op, "there is no native code for this use of it")
             return None
@@ -79,17 +87,19 @@ class Simplifier:
             return program_of(callee(op.name, op.params))
         if op.name in WRAPPED and op.name != "shard_map" and op.body is None:
             return program_of(op.params[WRAPPED[op.name]])
-        return definition(op) or self._expanded(op)
+        if op.name in KERNEL_OPS and "native" in KERNEL_OPS[op.name].implementations:
+            return self._expanded(op, functools.partial(KERNEL_OPS[op.name].implemented, self._target, "native"))
+        return definition(op) or self._expanded(op, expansion(op))
 
-    def _expanded(self, op: Op) -> Program:
+    def _expanded(self, op: Op, function: Callable[..., Any] | str) -> Program:
         key = _hashable(op.signature) or op
         if key not in self._expansions:
-            if isinstance(function := expansion(op), str):
+            if isinstance(function, str):
                 raise Unsupported(op, function)
             with op.eqn.ctx.manager, any_promotion(), x64_for(op.alone()):
                 program, _ = stage(functools.partial(function, **op.params), *(atom.aval for atom in op.inputs))
             types = [[(atom.aval.shape, atom.aval.dtype) for atom in atoms] for atoms in (program.outputs, op.outputs)]
-            if types[0] != types[1] or op.name in program.names:
+            if types[0] != types[1] or any(inner.signature == op.signature for inner in program.ops):
                 raise Unsupported(op, "there is no native code for it")
             self._expansions[key] = program
         return self._expansions[key]
@@ -141,6 +151,16 @@ class _Line:
         return self._known[key]
 
 
+def _in_float32(op: Op, *operands: Any, **params: Any) -> Any:
+    """An op on bfloat16, as XLA does it on a CPU: in float32, with the results rounded."""
+    if op.name in ("bitcast_convert_type", "nextafter", "pure_callback"):
+        raise Unsupported(op, "there is no native code for it in bfloat16")
+    wide = {name: np.dtype("float32") if isinstance(x, np.dtype) and x == BFLOAT16 else x for name, x in params.items()}
+    arrays = [x.astype("float32") if x.dtype == BFLOAT16 else x for x in operands]
+    found = op.eqn.primitive.bind(*arrays, **wide)
+    return [x.astype(var.aval.dtype) for x, var in zip(found if op.multiple_results else [found], op.outputs)]
+
+
 def _hashable(key: Any) -> Hashable | None:
     try:
         hash(key)
@@ -167,6 +187,8 @@ def _is_covered(op: Op) -> bool:
         return not isinstance(op.params["precision"], (lax.DotAlgorithm, lax.DotAlgorithmPreset))
     if op.name == "gather":
         return op.params["mode"] != lax.GatherScatterMode.ONE_HOT
+    if op.name == "mooncake_convolution":
+        return REFERENCE_ONLY not in op.params
     if op.name == "scan":
         return isinstance(op.params["length"], int)
     return op.params.get("accuracy") is None

@@ -37,7 +37,7 @@ class Partition:
     """Call it on a program. ``regions`` gathers those found, at any depth. Without ``compiles``, it only looks."""
 
     def __init__(self, target: Target, compiles: bool = True) -> None:
-        self._target, self._compiles, self._simplifier = target, compiles, Simplifier()
+        self._target, self._compiles, self._simplifier = target, compiles, Simplifier(target)
         self._done: dict[tuple[Program, bool], Program] = {}
         self.regions: list[Region] = []
 

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from jax import lax
 
 from ....ir.program import Op
@@ -13,7 +14,7 @@ from ..code.instructions import BOOL, I64, Value
 from ..scalars import arithmetic
 from .nodes import Formula, Node, Read, Update
 from .plans import plan_in_order
-from .translation import filled, scalar, translates
+from .translation import BFLOAT16, filled, scalar, translates
 
 Combine = Callable[[Value, Value], Value]
 Corner = Callable[[Read], tuple[Sequence[Position], Value]]  # where a window starts, and whether it is written
@@ -33,10 +34,12 @@ def _starts(read: Read, indices: Sequence[Node], whole: Sequence[int], window: S
 def _dynamic_slice(op: Op, x: Node, *indices: Node) -> Node:
     shape = op.outputs[0].aval.shape
 
-    def element(read: Read, place: Place) -> Value:
-        return read(x, tuple(map(operator.add, place, _starts(read, indices, x.shape, shape))))
+    def moved(read: Read, place: Place) -> Place:
+        return tuple(map(operator.add, place, _starts(read, indices, x.shape, shape)))
 
-    return Formula(shape, x.dtype, [x, *indices], element, lane=x.lane, is_view=True)
+    node = Formula(shape, x.dtype, [x, *indices], lambda read, place: read(x, moved(read, place)), 1, x.lane, True)
+    node.moved = moved
+    return node
 
 
 @translates("dynamic_update_slice")
@@ -107,6 +110,8 @@ class _Windows:
 def _gather(op: Op, x: Node, indices: Node) -> Node:
     shape, is_filled = op.outputs[0].aval.shape, op.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
     fill = op.params["fill_value"] if is_filled and op.outputs[0].aval.dtype == x.dtype else 2**64 - 1
+    if is_filled and op.outputs[0].aval.dtype == BFLOAT16:
+        fill = int(np.array(op.params["fill_value"], BFLOAT16).view(x.dtype))
     if x.size == 0:
         return filled(scalar(fill if is_filled else 0, x.dtype), shape)
     windows = _Windows(x, indices, shape, op.params["dimension_numbers"])
@@ -115,7 +120,9 @@ def _gather(op: Op, x: Node, indices: Node) -> Node:
         found, fits = windows.locate(read, place)
         return fits.where(read(x, found), fill) if is_filled else read(x, found)
 
-    return Formula(shape, x.dtype, [x, indices], element, 16)
+    lane = windows.axes.index(x.lane) if x.lane is not None and x.lane in windows.axes else None
+    is_rows = lane is not None and shape[lane] >= 16  # then the index is read once for many vectors
+    return Formula(shape, x.dtype, [x, indices], element, 2 if is_rows else 16, lane)
 
 
 @translates(*_COMBINES)

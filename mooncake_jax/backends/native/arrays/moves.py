@@ -18,8 +18,17 @@ from .translation import broadcast, filled, scalar, translates, type_of
 _MOST_CHOSEN = 8
 
 
-def view(source: Node, shape: Sequence[int], moved: Callable[[Place], Place], lane: int | None = None) -> Node:
-    return Formula(shape, source.dtype, [source], lambda read, place: read(source, moved(place)), 0, lane, True)
+def view(
+    source: Node,
+    shape: Sequence[int],
+    moved: Callable[[Place], Place],
+    lane: int | None = None,
+    is_forward: bool = True,
+) -> Node:
+    """``moved`` is linear, and ``is_forward`` if it has no negative step."""
+    node = Formula(shape, source.dtype, [source], lambda read, place: read(source, moved(place)), 0, lane, True)
+    node.moved = (lambda _, place: moved(place)) if is_forward else None
+    return node
 
 
 def rearranged(source: Node, shape: Sequence[int], axes: Sequence[int | None]) -> Node:
@@ -39,7 +48,7 @@ def sliced(source: Node, starts: Sequence[int], shape: Sequence[int], steps: Seq
     core, steps = source.core, steps or [1] * len(shape)
     compact = [size if whole != 1 else min(size, 1) for size, whole in zip(shape, core.shape)]
     moved = lambda place: tuple([at * step + start for at, start, step in zip(place, starts, steps)])
-    return broadcast(view(core, compact, moved, core.lane), shape)
+    return broadcast(view(core, compact, moved, core.lane, min(steps, default=1) > 0), shape)
 
 
 def reshaped(source: Node, shape: Sequence[int]) -> Node:
@@ -56,7 +65,7 @@ def reshaped(source: Node, shape: Sequence[int]) -> Node:
     if any(len(olds) > 1 and not set(news).isdisjoint(loops) for olds, news in runs):
         return reshaped(Flattened(along(source.as_given, row_major_lane(source.shape))), shape)
 
-    def element(read: Read, place: Place) -> Value:
+    def moved(read: Read, place: Place) -> Place:
         found = [0] * len(source.shape)
         for olds, news in runs:
             strides = strides_for([shape[axis] for axis in news], range(len(news)))
@@ -64,11 +73,12 @@ def reshaped(source: Node, shape: Sequence[int]) -> Node:
             for axis in olds[:0:-1]:
                 rest, found[axis] = divided(read.code, rest, source.shape[axis])
             found[olds[0]] = rest
-        return read(source, tuple(found))
+        return tuple(found)
 
+    element = lambda read, place: read(source, moved(read, place))
     lanes = (news[-1] for olds, news in runs if source.plan.lane == olds[-1] and shape[news[-1]] >= 8)
     node = Formula(shape, source.dtype, [source], element, 0, next(lanes, None), is_view=True)
-    node.is_whole_view = True
+    node.is_whole_view, node.moved = True, moved if all(len(olds) == 1 for olds, _ in runs) else None
     return node
 
 
@@ -177,9 +187,16 @@ def _tile(op: Op, x: Node) -> Node:
     return reshaped(rearranged(x, spread, range(1, len(spread), 2)), op.outputs[0].aval.shape)
 
 
-@translates("pad")
-def _pad(op: Op, x: Node, fill: Node) -> Node:
-    shape, config = op.outputs[0].aval.shape, [[*map(int, each)] for each in op.params["padding_config"]]
+translates("pad")(lambda op, x, fill: padded(x, fill, [tuple(map(int, each)) for each in op.params["padding_config"]]))
+
+
+def padded(x: Node, fill: Node, config: Sequence[Sequence[int]]) -> Node:
+    """``config`` has for each axis the padding before, after and between its elements."""
+    shape = [
+        before + after + size + max(size - 1, 0) * between for size, (before, after, between) in zip(x.shape, config)
+    ]
+    if all(max(before, after) <= 0 and not between for before, after, between in config):
+        return x if x.shape == tuple(shape) else sliced(x, [-before for before, _, _ in config], shape)
     if x.size == 0:
         return filled(fill, shape)
 

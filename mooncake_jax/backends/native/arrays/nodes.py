@@ -12,7 +12,7 @@ import numpy as np
 from ..code.builder import Code
 from ..code.indices import Place
 from ..code.instructions import Value
-from .plans import Plan, Shape, is_tiny, plan_for, row_major_lane
+from .plans import Plan, Shape, is_tiny, plan_for, plan_with, row_major_lane
 
 _numbers = itertools.count()
 
@@ -34,6 +34,9 @@ class Node:
     cost = 1  # about how many instructions one element, or one vector of them, takes
     base: Node | None = None  # the source whose memory it takes over
     is_view = False
+    moved: Callable[[Read, Place], Place] | None = None  # for a view that has strides, the place in its first source
+    fixed_plan: Plan | None = None  # for a formula that can only be computed so
+    order: Sequence[int] | None = None  # of its axes in memory, from the outermost in, if that matters
     is_read_once = False
     axes: Sequence[int | None] | None = None  # if it only reorders its source, its own axis for each of the source's
     turned: Callable[[], Node | None] | None = None  # for a product, the same with its vectors along its rows
@@ -50,7 +53,7 @@ class Node:
 
     @property
     def plan(self) -> Plan:
-        return plan_for(self.shape, self.lane)
+        return self.fixed_plan or plan_for(self.shape, self.lane)
 
     def own(self, place: Place) -> Place:
         return tuple([at if size != 1 else 0 for at, size in zip(place, self.shape)]) if self._is_broadcast else place
@@ -146,7 +149,7 @@ class Product(Node):
 
     @property
     def plan(self) -> Plan:
-        return Plan(self.shape, tuple(axis for axis, size in enumerate(self.shape) if size > 1), self.lane)
+        return plan_with(self.shape, len(self.shape) - 1, ())
 
 
 class Reduction(Node):

@@ -5,7 +5,7 @@ import contextvars
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from .... import tuning
@@ -13,17 +13,26 @@ from ..code.indices import Place, Position
 
 Shape = tuple[int, ...]
 
-_is_rolled = contextvars.ContextVar("is_rolled", default=False)
+
+class Shaping(NamedTuple):
+    """What plans depend on, besides shapes."""
+
+    vector_bits: int = 256
+    # In a network a short leading axis is a batch, and gains nothing by being written out. Elsewhere it may be x, y, z.
+    is_network: bool = False
+
+
+_shaping = contextvars.ContextVar("shaping", default=Shaping())  # noqa: B039  (it is immutable)
+shaping = _shaping.get
 
 
 @contextlib.contextmanager
-def rolled(is_rolled: bool) -> Iterator[None]:
-    """In a network, a short leading axis is a batch, and writing it out would gain nothing. Elsewhere it may be x, y, z."""
-    token = _is_rolled.set(is_rolled)
+def shaped_for(vector_bits: int, is_network: bool) -> Iterator[None]:
+    token = _shaping.set(Shaping(vector_bits, is_network))
     try:
         yield
     finally:
-        _is_rolled.reset(token)
+        _shaping.reset(token)
 
 
 def is_tiny(shape: Shape) -> bool:
@@ -85,19 +94,24 @@ def _short_axes(shape: Shape, axes: Sequence[int]) -> set[int]:
 
 def plan_for(shape: Shape, lane: int | None = None) -> Plan:
     """``lane`` is the axis along which the data already lies, if that is known."""
-    return _plan_for(shape, lane, _is_rolled.get(), tuning.overrides)
+    return _plan_for(shape, lane, shaping().is_network, tuning.overrides)
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan_for(shape: Shape, lane: int | None, is_rolled: bool, _: object) -> Plan:
+def _plan_for(shape: Shape, lane: int | None, is_network: bool, _: object) -> Plan:
     if is_tiny(shape):
         return Plan(shape, ())
     if lane is None or shape[lane] <= tuning.NATIVE_TINY_SIDE:
         lane = _lane_axis(shape)
     others = [axis for axis in range(len(shape)) if axis != lane]
-    is_long = is_rolled and lane == len(shape) - 1 and shape[lane] >= 8
+    is_long = is_network and lane == row_major_lane(shape)
     short = {axis for axis in others if shape[axis] == 1} if is_long else _short_axes(shape, others)
     return Plan(shape, (*(axis for axis in others if axis not in short), lane), lane)
+
+
+def plan_with(shape: Shape, lane: int, unrolled: Collection[int]) -> Plan:
+    loops = (axis for axis, size in enumerate(shape) if size > 1 and axis != lane and axis not in unrolled)
+    return Plan(shape, (*loops, lane), lane) if shape[lane] > 1 else Plan(shape, tuple(loops))
 
 
 def plan_in_order(shape: Shape, independent: Sequence[int]) -> Plan:

@@ -9,11 +9,12 @@ import jax
 import numpy as np
 
 from ....ir.program import Atom, Const, Op, Program
-from ..code.instructions import U64, Value
+from ..code.instructions import F32, U16, U64, Value
 from ..scalars import arithmetic
 from .nodes import Constant, Elementwise, Formula, Node
 
 Translation = Callable[..., Any]  # (op, *operands) -> a node, or one for each result
+BFLOAT16 = np.dtype(jax.dtypes.bfloat16)
 TRANSLATIONS: dict[str, Translation] = {}
 
 
@@ -22,9 +23,14 @@ def translates(*names: str) -> Callable[[Translation], Translation]:
 
 
 def element_type(dtype: Any) -> np.dtype | None:
-    """How an element is held, if it can be. The two words of a Threefry key lie in memory as one 64-bit number does."""
+    """How an element is held, if it can be. The two words of a Threefry key lie in memory as one 64-bit number does.
+
+    A bfloat16 is held as its bits, so it can be moved and converted. ``passes/native`` does its arithmetic in float32.
+    """
     if jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
         return U64 if dtype.name == "key<fry>" else None
+    if dtype == BFLOAT16:
+        return U16
     return dtype if dtype.kind in "biu" or dtype in (np.float32, np.float64) else None
 
 
@@ -36,7 +42,7 @@ def type_of(atom: Atom) -> tuple[tuple[int, ...], np.dtype]:
 
 def translate(program: Program, inputs: Sequence[Node]) -> list[Node]:
     nodes: dict[Atom, Node] = dict(zip(program.inputs, inputs, strict=True))
-    nodes.update((const, Constant(const.value, *type_of(const))) for const in program.consts())
+    nodes.update((const, Constant(_held(const), *type_of(const))) for const in program.consts())
     uses = collections.Counter([*(atom for op in program.ops for atom in op.inputs), *program.outputs])
     # A product that only one sum reads becomes part of it, so that whatever computes either again rounds alike.
     products = {op.outputs[0]: op for op in program.ops if op.name == "mul" and uses[op.outputs[0]] == 1}
@@ -47,6 +53,10 @@ def translate(program: Program, inputs: Sequence[Node]) -> list[Node]:
             is_new = all(nodes[var] is not nodes[atom] for atom in op.inputs)
             nodes[var].is_read_once = uses[var] == 1 and (is_new or nodes[var].is_read_once)
     return [nodes[atom] for atom in program.outputs]
+
+
+def _held(const: Const) -> Any:
+    return np.asarray(const.value, BFLOAT16).view(U16) if const.aval.dtype == BFLOAT16 else const.value
 
 
 def _contracted(op: Op, products: dict[Any, Op], nodes: dict[Atom, Node]) -> Node | None:
@@ -72,7 +82,7 @@ def broadcast(core: Node, shape: Sequence[int]) -> Node:
     if core.shape == tuple(shape):
         return core
     node = Formula(shape, core.dtype, [core], lambda read, place: read(core, place), 0, is_view=True)
-    node.core = core
+    node.core, node.moved = core, lambda _, place: place
     return node
 
 
@@ -101,6 +111,8 @@ def elementwise(
 def _function(op: Op, *operands: Node) -> Node:
     function, (shape, dtype) = arithmetic.FUNCTIONS[op.name], type_of(op.outputs[0])
     compute = function.compute
+    if op.name == "convert_element_type" and BFLOAT16 in (op.inputs[0].aval.dtype, op.outputs[0].aval.dtype):
+        return _converted(operands[0], op.inputs[0].aval.dtype, op.outputs[0].aval.dtype)
     if function.params:
         compute = functools.partial(compute, **{name: op.params[name] for name in function.params})
     elif op.name == "mul" and operands[0].dtype != dtype:  # it was given an `out_dtype`
@@ -108,6 +120,16 @@ def _function(op: Op, *operands: Node) -> Node:
     is_small_power = op.name == "pow" and isinstance(op.inputs[1], Const) and operands[1].size == 1
     cost = 4 if is_small_power and np.asarray(op.inputs[1].value).item() in range(-2, 5) else function.cost
     return elementwise(compute, operands, shape, dtype, cost)
+
+
+def _converted(x: Node, old: np.dtype, new: np.dtype) -> Node:
+    if old == new:
+        return x
+    if new == BFLOAT16:
+        return elementwise(lambda value: arithmetic.narrowed(arithmetic.convert(value, F32)), [x], x.shape, U16, 6)
+    found = elementwise(lambda bits: arithmetic.convert(arithmetic.widened(bits), new), [x], x.shape, new, 2)
+    found.core.is_view = True  # never worth storing at twice the size
+    return found
 
 
 @translates("threefry2x32")

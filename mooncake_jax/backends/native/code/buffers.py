@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -101,12 +102,26 @@ class Buffer:
         )
 
     def reshaped(self, shape: tuple[int, ...]) -> Buffer:
-        assert self.room == self.shape and self.strides == strides_for(self.shape, range(len(self.shape)))
+        assert self.is_row_major
         return dataclasses.replace(self, shape=shape, room=shape, strides=strides_for(shape, range(len(shape))))
+
+    def merged(self, start: int, stop: int) -> Buffer | None:
+        """With these axes as one, if they lie so."""
+        axes = [axis for axis in range(start, stop) if self.shape[axis] > 1] or [start]
+        if any(self.strides[a] != self.strides[b] * self.shape[b] for a, b in itertools.pairwise(axes)):
+            return None
+        shape = (*self.shape[:start], math.prod(self.shape[start:stop]), *self.shape[stop:])
+        strides = (*self.strides[:start], self.strides[axes[-1]], *self.strides[stop:])
+        return dataclasses.replace(self, shape=shape, room=shape, strides=strides)
+
+    @property
+    def is_row_major(self) -> bool:
+        wanted = strides_for(self.shape, range(len(self.shape)))
+        return all(size == 1 or stride == step for size, stride, step in zip(self.shape, self.strides, wanted))
 
     def load(self, place: Place, is_changing: bool = False) -> Value:
         """Anything at all for a place outside the array. ``is_changing`` is for a buffer that is being written."""
-        code, offset, dtype = self.code, self._offset(place), BYTE if self.dtype == BOOL else self.dtype
+        code, offset, dtype = self.code, self.offset(place), BYTE if self.dtype == BOOL else self.dtype
         (first, step), lanes = by_lane(offset), lanes_of(offset)
 
         def made(op: str, args: Sequence[Value], displacement: int, lanes: int) -> Value:
@@ -130,7 +145,7 @@ class Buffer:
 
     def store(self, place: Place, value: Value, only_if: Value | None = None) -> None:
         """Nothing is stored at a place outside the array."""
-        code, offset = self.code, self._offset(place)
+        code, offset = self.code, self.offset(place)
         mask = self._is_inside(place) if only_if is None else self._is_inside(place) & only_if
         if mask.is_constant(False):
             return
@@ -142,9 +157,9 @@ class Buffer:
 
     @property
     def _last(self) -> int:
-        return self._offset(tuple(size - 1 for size in self.room))
+        return self.offset(tuple(size - 1 for size in self.room))
 
-    def _offset(self, place: Place) -> Position:
+    def offset(self, place: Place) -> Position:
         return sum(at * stride for at, stride in zip(place, self.strides, strict=True))
 
     def _is_inside(self, place: Place) -> Value:

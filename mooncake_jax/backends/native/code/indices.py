@@ -157,3 +157,14 @@ def divided(code: Code, at: Position, divisor: int) -> tuple[Position, Position]
         whole + position(quotient.to(I64), 0, high - low),
         position((dividend - quotient * divisor).to(I64), 0, divisor - 1),
     )
+
+
+def unravelled(code: Code, number: Position, shape: Sequence[int]) -> list[Position]:
+    """The place of an element, from its number in row-major order."""
+    place: list[Position] = [0] * len(shape)
+    axes = [axis for axis, size in enumerate(shape) if size > 1] or [*range(len(shape))][-1:]
+    for axis in axes[:0:-1]:
+        number, place[axis] = divided(code, number, shape[axis])
+    for axis in axes[:1]:
+        place[axis] = number
+    return place

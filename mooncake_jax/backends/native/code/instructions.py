@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-BOOL, BYTE, I32, I64, U32, U64, F32, F64 = map(np.dtype, ("?", "u1", "i4", "i8", "u4", "u8", "f4", "f8"))
+BOOL, BYTE, I32, I64, U16, U32, U64, F32, F64 = map(np.dtype, ("?", "u1", "i4", "i8", "u2", "u4", "u8", "f4", "f8"))
 POINTER = np.dtype("V8")
 
 # These do something, where all other instructions only give a value. Those from `for` on hold blocks.

@@ -223,10 +223,19 @@ class _Function:
         moved = self._let(f"getelementptr i8, {self.typed(pointer)}, i64 {value.detail}") if value.detail else None
         return f"{_type(POINTER, pointer.lanes)} {moved or self.name(pointer)}"
 
+    def _hidden(self, mask: Value, like: np.dtype) -> str:
+        """The mask, where LLVM can prove nothing about it. Version 22 may drop one of which a part is constant."""
+        element = f"i{8 * like.itemsize}"
+        kind = f"<{mask.lanes} x {element}>"
+        self._module.definitions["@zeros"] = "@zeros = hidden global [512 x i8] zeroinitializer, align 64"
+        zeros, wide = self._let(f"load {kind}, ptr @zeros, align 64"), self._let(f"sext {self.typed(mask)} to {kind}")
+        mixed = self._let(f"xor {kind} {wide}, {zeros}")
+        return f"<{mask.lanes} x i1> " + self._let(f"icmp slt {kind} {mixed}, zeroinitializer")
+
     def _masked(self, op: str, data: Value, pointer: Value, mask: Sequence[Value], args: Sequence[str]) -> str:
         every = f"<{data.lanes} x i1> {_vector('i1', [1] * data.lanes)}"
         name = f"llvm.masked.{op}.{_suffix(data.dtype, data.lanes)}.{_suffix(POINTER, pointer.lanes)}"
-        args, kind = [*args, "i32 1", self.typed(mask[0]) if mask else every], _type(data.dtype, data.lanes)
+        args, kind = [*args, "i32 1", self._hidden(mask[0], data.dtype) if mask else every], _type(data.dtype, data.lanes)
         if op in ("store", "scatter"):
             return self._call("void", name, args)
         return self._call(kind, name, [*args, f"{kind} zeroinitializer"])

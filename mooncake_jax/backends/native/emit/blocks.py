@@ -15,7 +15,7 @@ from ..arrays.nodes import Product
 from ..arrays.plans import Shape
 from ..code.buffers import round_up
 from ..code.builder import Code
-from ..code.indices import Position, divided
+from ..code.indices import Position, unravelled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,17 +52,6 @@ class Boxes:
 
     def corner(self, code: Code, number: Position) -> list[Position]:
         return [at * part for at, part in zip(unravelled(code, number, self.grid), self.box)]
-
-
-def unravelled(code: Code, number: Position, shape: Shape) -> list[Position]:
-    """The place of an element, from its number in row-major order."""
-    place: list[Position] = [0] * len(shape)
-    axes = [axis for axis, size in enumerate(shape) if size > 1] or [*range(len(shape))][-1:]
-    for axis in axes[:0:-1]:
-        number, place[axis] = divided(code, number, shape[axis])
-    for axis in axes[:1]:
-        place[axis] = number
-    return place
 
 
 def _tile(rows: int, vectors: int, registers: int) -> tuple[int, int]:

@@ -21,16 +21,18 @@ from ..arrays.nodes import (
     along,
 )
 from ..arrays.nodes import origin as origin_of
-from ..arrays.plans import Plan
+from ..arrays.plans import Plan, plan_for
 from ..code.buffers import Buffer
 from ..code.indices import value_of
 from .blocks import Blocking
 from .memory import Array, Memory, Registers, Span
-from .nests import Nest, Reader, Sink, Store, Write, chunks_for, fill, write_all
-from .schedule import Schedule, Step, domain_of, in_order, is_fill, is_in_registers
-from .sums import Total, TotalInEpilogue, most_chunks
+from .nests import Cut, Nest, Preload, Reader, Sink, Store, Write, cuts_for, fill, write_all
+from .schedule import Schedule, Step, domain_of, in_order, is_alias, is_fill, is_in_registers
+from .sums import Total, most_chunks
 from .tiles import emit_products
 from .turns import write_turned
+
+_LEAST_REUSED = 4096  # elements
 
 
 class Body:
@@ -111,6 +113,8 @@ class _Frame:
             self._products(step)
         elif isinstance(node, Turned):
             self._turn(node)
+        elif is_alias(node):
+            self._flatten(node, node.sources[0] in step.finished)
         elif isinstance(node, Constant):
             self.arrays[node] = self._memory.constant(node)
         elif is_in_registers(node):
@@ -137,10 +141,10 @@ class _Frame:
             return self._placed[node]
         if isinstance(node, Flattened):
             buffer, span = self._memory.allocate(Plan(node.shape, ()), node.dtype)
+        elif getattr(node, "is_stacked", False) and len(node.shape) > 1:
+            buffer, span = self._memory.allocate_stack(node.shape[0], plan_for(node.shape[1:]), node.dtype)
         else:
-            buffer, span = self._memory.allocate_like(
-                node.shape, node.lane, node.dtype, getattr(node, "is_stacked", False)
-            )
+            buffer, span = self._memory.allocate(node.plan, node.dtype, node.order)
         self.owned[node] = [span]
         return buffer
 
@@ -162,6 +166,15 @@ class _Frame:
             self.arrays[node] = self._take_over(node, source)
         else:
             write_all(self._memory, buffer := self._allocate(node), self.arrays[source].load)
+            self.arrays[node] = buffer.written()
+
+    def _flatten(self, node: Node, is_last: bool) -> None:
+        (source,), array = node.sources, self.arrays[node.sources[0]]
+        is_lasting = isinstance(source, Input) and source not in self.owned
+        if isinstance(array, Buffer) and array.is_row_major and (is_lasting or (is_last and source in self.owned)):
+            self.arrays[node] = (array if is_lasting else self._take_over(node, source)).reshaped(node.shape)
+        else:
+            write_all(self._memory, (buffer := self._allocate(node)).reshaped(source.shape), array.load)
             self.arrays[node] = buffer.written()
 
     def _control(self, node: Control, stored: set[Node]) -> None:
@@ -188,31 +201,44 @@ class _Frame:
 
     def _nest(self, step: Step) -> None:
         code, nodes = self._code, step.nodes[::-1]
-        plan, buffers = domain_of(nodes[0]), [*map(self._allocate, nodes)]
+        plan, (buffers, preloads) = domain_of(nodes[0]), self._buffers_for(step)
         most = min((most_chunks(node) for node in nodes if isinstance(node, Reduction)), default=64)
-        chunks = 1 if isinstance(nodes[0], Update) else chunks_for(self._memory, plan, step.length + 4, most)
-        sinks = [self._sink(node, buffer, chunks) for node, buffer in zip(nodes, buffers)]
-        Nest(code, plan, sinks, lambda: Reader(code, self.arrays)).emit_shared(self._memory, chunks)
+        cuts = [] if isinstance(nodes[0], Update) else cuts_for(self._memory, plan, step.length + 4, most)
+        sinks = [*preloads, *(self._sink(node, buffer, cuts, False) for node, buffer in zip(nodes, buffers))]
+        Nest(code, plan, sinks, lambda: Reader(code, self.arrays)).emit_shared(self._memory, cuts)
         self._finish(nodes, buffers, sinks)
 
     def _products(self, step: Step) -> None:
         code, nodes, first = self._code, step.nodes[::-1], step.products[0]
-        blocking, buffers = Blocking.of(step.products, code), [*map(self._allocate, nodes)]
-        sinks = [
-            TotalInEpilogue(self._memory, node, buffer, first, blocking.grid)
-            if isinstance(node, Reduction)
-            else self._sink(node, buffer, 1)
-            for node, buffer in zip(nodes, buffers)
-        ]
+        blocking, (buffers, preloads) = Blocking.of(step.products, code), self._buffers_for(step)
+        groups = [number for number, group in enumerate(first.groups) for size in group if size > 1]
+        cuts = [(count, [d for d, group in enumerate(groups) if group == k]) for k, count in enumerate(blocking.grid)]
+        sinks = [*preloads, *(self._sink(node, buffer, cuts, True) for node, buffer in zip(nodes, buffers))]
 
         def epilogue(blocks: Mapping[Node, Array], ranges: Sequence[Any], task: Any) -> None:
             arrays: Any = collections.ChainMap(dict(blocks), self.arrays)
-            Nest(code, first.plan, sinks, lambda: Reader(code, arrays)).emit(
-                [ranges[a] for a in first.plan.loops], task
-            )
+            nest = Nest(code, first.plan, sinks, lambda: Reader(code, arrays))
+            nest.emit([ranges[axis] for axis in first.plan.loops], task)
 
         emit_products(self._memory, step.products, blocking, self.arrays, epilogue)
         self._finish(nodes, buffers, sinks)
+
+    def _buffers_for(self, step: Step) -> tuple[list[Buffer], list[Sink]]:
+        """A large result goes over an array that the nest reads for the last time, just where it writes."""
+        buffers: list[Buffer] = []
+        preloads: list[Sink] = []
+        for node in step.nodes[::-1]:
+            old = next((old for old in step.spent if self._may_overwrite(node, old, step)), None)
+            buffers.append(self._allocate(node) if old is None else self._take_over(node, old))
+            preloads += [] if old is None else [Preload(old, node.plan)]
+        return buffers, preloads
+
+    def _may_overwrite(self, node: Node, old: Node, step: Step) -> bool:
+        is_plain = isinstance(node, (Formula, Product)) and not isinstance(node, Copy) and node.order is None
+        if not is_plain or node in self._placed or node.size < _LEAST_REUSED or not self.owned.get(old):
+            return False
+        is_alike = (old.shape, old.dtype) == (node.shape, node.dtype) and self.arrays[old].lane == node.plan.lane
+        return is_alike and step.spent[old] <= set(node.plan.places(step.probe.positions))
 
     def _finish(self, nodes: Sequence[Node], buffers: Sequence[Buffer], sinks: Sequence[Sink]) -> None:
         for sink in sinks:
@@ -220,9 +246,9 @@ class _Frame:
                 sink.finish()
         self.arrays.update((node, buffer.written()) for node, buffer in zip(nodes, buffers))
 
-    def _sink(self, node: Node, buffer: Buffer, chunks: int) -> Sink:
+    def _sink(self, node: Node, buffer: Buffer, cuts: Sequence[Cut], in_boxes: bool) -> Sink:
         if isinstance(node, Reduction):
-            return Total(self._memory, node, buffer, chunks)
+            return Total(self._memory, node, buffer, cuts, in_boxes)
         if isinstance(node, Update):
             return Write(node, buffer)
         if isinstance(node, Flattened):

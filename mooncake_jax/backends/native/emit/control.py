@@ -12,7 +12,7 @@ import numpy as np
 from ....ir.loops import Loop
 from ....ir.program import Op, Program
 from ..arrays.nodes import Control, Copy, Formula, Input, Node, Result, Turned, along, writable
-from ..arrays.plans import plan_for
+from ..arrays.plans import is_tiny, plan_for
 from ..arrays.translation import filled, scalar, translate, translates, type_of
 from ..code.buffers import Buffer
 from ..code.indices import position
@@ -21,7 +21,8 @@ from ..costs import has_callbacks, work
 from ..runtime.callbacks import Callback
 from .bodies import Body
 from .memory import Array, Memory, Registers, Span
-from .nests import write_all
+from .nests import Reader, write_all
+from .views import as_buffer, viewed
 
 # With fewer independent steps, threads are better spent inside each.
 _LEAST_SHARED = 8
@@ -70,13 +71,31 @@ class _Home:
     def set(self, _: Any) -> None: ...
 
 
-class _Loop(Control):
+def _has_rows(x: Node) -> bool:
+    """Whether a loop can take the rows of ``x`` from where it lies."""
+    is_strided = viewed(x) is not x and (x.plan.lane != 0 or is_tiny(x.shape[1:]))
+    return x.size == 0 or is_strided or not (x.is_tiny or isinstance(x, Formula))
+
+
+class _Holder(Control):
+    """An operand that is a view reaches the bodies as one."""
+
+    def __init__(self, operands: Sequence[Node]) -> None:
+        self._operands = operands
+        super().__init__([*map(viewed, operands)])
+
+    def seen(self, memory: Memory, arrays: Sequence[Array]) -> list[Any]:
+        each = zip(self._operands, self.sources, arrays)
+        return [array if x is base else as_buffer(x, {base: array}, Reader(memory.code, {})) for x, base, array in each]
+
+
+class _Loop(_Holder):
     def __init__(self, op: Op, operands: Sequence[Node]) -> None:
         loop: Loop = op.params["loop"]
         self._loop, self._is_reversed = loop, op.params.get("reverse", False)
         consts, carry, xs = loop.split(operands)
         xs = [x.as_given for x in xs]
-        xs = [Copy(x, is_stacked=True) if x.size and (x.is_tiny or isinstance(x, Formula)) else x for x in xs]
+        xs = [x if _has_rows(x) else Copy(x, is_stacked=True) for x in xs]
         lanes = [*(x.lane for x in (*consts, *carry)), *(x.lane - 1 if x.lane else None for x in xs)]
         self._body = body_of(loop.body, lanes)
         wanted = [x.wanted_lanes for x in self._body.inputs]
@@ -101,7 +120,7 @@ class _Loop(Control):
 
     def emit(self, memory: Memory, operands: Sequence[Any], destinations: Sequence[Any]) -> list[Held]:
         code, loop, count = memory.code, self._loop, self._loop.carry_count
-        consts, starts, xs = loop.split(operands)
+        consts, starts, xs = loop.split(self.seen(memory, operands))
         slots = [self._slot(memory, number, start) for number, start in enumerate(starts)]
         stacks = [*map(lambda *each: self._stack(memory, *each), range(count, len(self.results)), destinations[count:])]
 
@@ -160,7 +179,7 @@ def _loop(op: Op, *operands: Node) -> Sequence[Node]:
     return _Loop(op, operands).results
 
 
-class _Branches(Control):
+class _Branches(_Holder):
     def __init__(self, op: Op, index: Node, operands: Sequence[Node]) -> None:
         self._bodies = [body_of(program, [x.lane for x in operands]) for program in op.params["programs"]]
         self._homes: dict[int, int] = {}
@@ -176,7 +195,7 @@ class _Branches(Control):
             result.base, result.is_placeable = base, base is None and not result.is_tiny
 
     def emit(self, memory: Memory, operands: Sequence[Any], destinations: Sequence[Any]) -> list[Held]:
-        code, (index, *args) = memory.code, operands
+        code, (index, *args) = memory.code, self.seen(memory, operands)
         chosen, blocks = index.load(()), []
         places = [self._place(memory, args, *each) for each in enumerate(destinations)]
         written = [x if isinstance(x, Buffer) and k not in self._homes else None for k, (x, _) in enumerate(places)]

@@ -14,7 +14,7 @@ import numpy as np
 
 from .... import tuning
 from ..arrays.nodes import Constant
-from ..arrays.plans import Plan, Shape, plan_for
+from ..arrays.plans import Plan, Shape
 from ..code.buffers import Buffer, Scratch, round_up, strides_for
 from ..code.builder import Code
 from ..code.indices import Place, Position, bounds, is_below, position
@@ -31,6 +31,7 @@ class Registers:
     shape: Shape
     dtype: np.dtype
     elements: dict[Place, Value]
+    lane = None
 
     @staticmethod
     def of(code: Code, shape: Shape, dtype: np.dtype, element: Callable[[Place], Value]) -> Registers:
@@ -87,9 +88,9 @@ class Memory:
         self.constants[number : number + 1] = [constant]
         return self.external("argument", self._argument_count + number, shape, dtype)
 
-    def allocate(self, plan: Plan, dtype: np.dtype) -> tuple[Buffer, Span]:
+    def allocate(self, plan: Plan, dtype: np.dtype, order: Sequence[int] | None = None) -> tuple[Buffer, Span]:
         """The axis that is taken in vectors is innermost, and is padded to whole ones."""
-        order = sorted(range(len(plan.shape)), key=lambda axis: axis == plan.lane)
+        order = order or sorted(range(len(plan.shape)), key=lambda axis: axis == plan.lane)
         lanes = plan.lanes(self.code.lanes)
         room = tuple(round_up(size, lanes) if axis == plan.lane else size for axis, size in enumerate(plan.shape))
         span = self.scratch.take(max(1, math.prod(room)) * dtype.itemsize)
@@ -100,11 +101,6 @@ class Memory:
 
     def allocate_stack(self, count: int, row: Plan, dtype: np.dtype) -> tuple[Buffer, Span]:
         return self.allocate(Plan((count, *row.shape), (), None if row.lane is None else row.lane + 1), dtype)
-
-    def allocate_like(self, shape: Shape, lane: int | None, dtype: np.dtype, is_stacked: bool) -> tuple[Buffer, Span]:
-        if is_stacked and len(shape) > 1:
-            return self.allocate_stack(shape[0], plan_for(shape[1:]), dtype)
-        return self.allocate(plan_for(shape, lane), dtype)
 
     def release(self, spans: Sequence[Span]) -> None:
         for span in spans:

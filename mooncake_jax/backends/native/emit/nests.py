@@ -12,11 +12,12 @@ from ..arrays.nodes import Element, Formula, Node, Read, Update
 from ..arrays.plans import Plan, plan_for
 from ..code.buffers import Buffer
 from ..code.builder import Code
-from ..code.indices import Place, Position, is_below, is_within, position
+from ..code.indices import Place, Position, is_below, is_within, position, unravelled, value_of
 from ..code.instructions import BOOL, I64, Value
 from .memory import Array, Memory
 from .schedule import positions_in
 
+Cut = tuple[int, Sequence[int]]  # into how many pieces, and the depths of the loops that are cut
 _DEEPEST = 60  # formulas within formulas, each of which takes a few of Python's frames
 
 
@@ -70,7 +71,18 @@ class Sink:
 
     def step(self, read: Read, positions: Sequence[Position]) -> None: ...
 
-    def close(self, positions: Sequence[Position], chunk: Position) -> None: ...
+    def close(self, positions: Sequence[Position], task: Sequence[Position]) -> None: ...
+
+
+class Preload(Sink):
+    """Reads the elements of an array that a later sink will overwrite."""
+
+    def __init__(self, node: Node, plan: Plan) -> None:
+        self._node, self._plan = node, plan
+
+    def step(self, read: Read, positions: Sequence[Position]) -> None:
+        for place in self._plan.places(positions):
+            read(self._node, place)
 
 
 class Store(Sink):
@@ -100,9 +112,13 @@ def is_real(code: Code, plan: Plan, positions: Sequence[Position]) -> Value:
     return code.constant(True, BOOL) if plan.lane is None else is_below(code, positions[-1], plan.shape[plan.lane])
 
 
-def chunks_for(memory: Memory, plan: Plan, length: int, most: int = 64) -> int:
-    outer, *inner = plan.counts(memory.code.lanes) or [1]
-    return memory.chunks(outer, math.prod(inner) * length, most)
+def cuts_for(memory: Memory, plan: Plan, length: int, most: int = 64) -> list[Cut]:
+    """How to share a nest among threads: by its outer loop, and by the next if that has too few steps."""
+    counts = plan.counts(memory.code.lanes)
+    first = memory.chunks(counts[0], math.prod(counts[1:]) * length, most) if counts else 1
+    if first == 1 or first < counts[0] or len(counts) < 2:
+        return [(first, [0])] * (first > 1)
+    return [(first, [0]), (memory.chunks(counts[1], math.prod(counts[2:]) * length, most // first), [1])]
 
 
 class Nest:
@@ -110,17 +126,19 @@ class Nest:
         self._code, self._plan, self._sinks, self._reader = code, plan, sinks, reader
         self._counts = plan.counts(code.lanes)
 
-    def emit(self, ranges: Sequence[tuple[Any, Any]] = (), chunk: Any = 0) -> None:
-        """``ranges`` narrows the first loops. ``chunk`` tells a sum which of its partial totals is meant."""
-        self._ranges, self._chunk = [*ranges, *((0, count) for count in self._counts[len(ranges) :])], chunk
+    def emit(self, ranges: Sequence[tuple[Any, Any]] = (), task: Sequence[Position] = ()) -> None:
+        """``ranges`` narrows the first loops. ``task`` tells a sum which of its partial totals is meant."""
+        self._ranges, self._task = [*ranges, *((0, count) for count in self._counts[len(ranges) :])], task
         self._level([])
 
-    def emit_shared(self, memory: Memory, chunks: int) -> None:
-        if chunks == 1:
+    def emit_shared(self, memory: Memory, cuts: Sequence[Cut]) -> None:
+        if not cuts:
             return self.emit()
-        each = -(-self._counts[0] // chunks)
-        with memory.in_parallel(chunks) as chunk:
-            self.emit([(chunk * each, self._code.apply("min", chunk * each + each, self._counts[0]))], position(chunk))
+        code, grid = self._code, tuple(count for count, _ in cuts)
+        with memory.in_parallel(math.prod(grid)) as number:
+            task, sizes = unravelled(code, position(number), grid), [-(-n // k) for n, k in zip(self._counts, grid)]
+            starts = [value_of(code, at * size) for at, size in zip(task, sizes)]
+            self.emit([(at, code.apply("min", at + size, n)) for at, size, n in zip(starts, sizes, self._counts)], task)
 
     def _level(self, counters: list[Value]) -> None:
         depth = len(counters)
@@ -137,7 +155,7 @@ class Nest:
         yield
         every = [*counters, *[self._code.constant(0, I64)] * (len(self._counts) - len(counters))]
         for sink in sinks:
-            sink.close(positions_in(self._code, self._plan, every), self._chunk)
+            sink.close(positions_in(self._code, self._plan, every), self._task)
 
     def _body(self, counters: Sequence[Value]) -> None:
         read, positions = self._reader(), positions_in(self._code, self._plan, counters)
@@ -180,7 +198,7 @@ def write_all(memory: Memory, buffer: Buffer, element: Callable[[Place], Value],
     """Store ``element(place)`` at each place, in the order that suits the buffer."""
     plan = plan_for(buffer.shape, buffer.lane)
     nest = Nest(buffer.code, plan, [Store(plan, lambda _, place: element(place), buffer)], lambda: None)
-    nest.emit_shared(memory, chunks_for(memory, plan, length * plan.unrolled))
+    nest.emit_shared(memory, cuts_for(memory, plan, length * plan.unrolled))
 
 
 def fill(memory: Memory, buffer: Buffer, value: Value) -> None:

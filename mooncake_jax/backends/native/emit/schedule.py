@@ -47,6 +47,7 @@ class Step:
         self.length = 0  # about how many instructions the innermost loop holds
         self.products: list[Product] = []  # whose epilogue it is
         self.repeats = 1
+        self.spent: dict[Node, set[Place]] = {}  # of the finished nodes that only the nest reads, where it does
 
     def aside(self, probe: _Probe, repeats: int) -> Step:
         """Other loops within it, which read an operand so many times."""
@@ -70,9 +71,18 @@ def is_fill(node: Node) -> bool:
     return isinstance(node, Copy) and node.sources[0].core.size == 1 and not node.is_tiny
 
 
+def is_alias(node: Node) -> bool:
+    """Whether it flattens an array that is in memory anyway, and may well be row-major there."""
+    return isinstance(node, Flattened) and isinstance(node.sources[0], (Input, Result, Turned))
+
+
 def is_expanding(node: Node) -> bool:
     """Whether it is large, and much larger than what it is computed from, as an array of pairs is."""
     return node.size * node.dtype.itemsize >= tuning.NATIVE_LEAST_RECOMPUTED and node.size >= 8 * node.support
+
+
+def _fits(plan: Plan, places: Collection[Place]) -> bool:
+    return all(type(at) is int for place in places for axis, at in enumerate(place) if axis not in plan.loops)
 
 
 def _suits_epilogue(node: Node) -> bool:
@@ -162,11 +172,15 @@ class Schedule:
             last = min([*asked, self._step_for(node, asked, earliest)], key=lambda step: step.rank)
         if last is not None and node not in self._outputs:
             last.finished.append(node)
+            if sum(step.rank == last.rank for step in asked) == 1 and last in asked and not node.is_tiny:
+                last.spent[node] = asked[last]
 
     def _is_inlined(self, node: Node, asked: dict[Step, set[Place]], earliest: int) -> bool:
         if node in self._needed or not isinstance(node, Formula) or isinstance(node, Copy) or node.is_tiny:
             return False
         if earliest and any(step.rank < earliest for step in asked):
+            return False
+        if node.fixed_plan is not None and not all(_fits(node.fixed_plan, places) for places in asked.values()):
             return False
         if node.is_view:
             return True
@@ -175,11 +189,11 @@ class Schedule:
         once = math.prod(plan.counts(self._lanes)) * plan.unrolled
         if is_large:
             return max(runs / once, sum(map(len, asked.values())) / plan.unrolled) <= tuning.NATIVE_MOST_RECOMPUTED
-        has_room = all(step.length < tuning.NATIVE_LONGEST_NEST for step in asked)
+        has_room = node.fixed_plan is not None or all(step.length < tuning.NATIVE_LONGEST_NEST for step in asked)
         return has_room and runs <= 1.5 * once and sum(map(len, asked.values())) <= 2 * plan.unrolled
 
     def _step_for(self, node: Node, asked: dict[Step, set[Place]], earliest: int) -> Step:
-        is_nest = isinstance(node, (Formula, Reduction, Flattened, Update)) and not is_fill(node)
+        is_nest = isinstance(node, (Formula, Reduction, Flattened, Update)) and not is_fill(node) and not is_alias(node)
         plan = domain_of(node) if is_nest else Plan((), ())
         if (probe := self._probes.get(plan.kind)) is None:
             probe = self._probes[plan.kind] = _Probe(plan, self._code)
@@ -194,7 +208,7 @@ class Schedule:
             self._ask_sources(node, step, places)
         elif is_fill(node):
             self._ask(node.sources[0].core, step, [(0,) * len(node.shape)])
-        if isinstance(node, (Control, Claim, Update)):
+        if isinstance(node, (Control, Claim, Update)) or is_alias(node):
             for source in node.sources if node.base is None else [node.base]:
                 self._needed.add(source)
                 self._ask(source, step, ())

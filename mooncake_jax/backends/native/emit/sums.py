@@ -2,48 +2,54 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
-from ..arrays.nodes import Product, Read, Reduction
+from ..arrays.nodes import Read, Reduction
 from ..arrays.plans import plan_for
 from ..arrays.reductions import plus
 from ..code.buffers import Buffer, strides_for
 from ..code.indices import Place, Position, position
 from ..code.instructions import F32, F64, Value
 from .memory import Memory
-from .nests import Sink, fill, is_real, write_all
+from .nests import Cut, Sink, fill, is_real, write_all
 
 # With more terms than this in one running total, float32 would lose more digits than XLA's pairwise sum does.
-_MOST_SINGLE_TERMS = 256
+_MOST_SINGLE_TERMS = 1024
 
 
 def most_chunks(node: Reduction) -> int:
-    """If the outer loop is one of those summed over, each chunk has totals of its own, which must stay few."""
-    return 64 if node.domain.loops[0] in node.kept else max(2, min(32, math.prod(node.domain.shape) // node.size // 32))
+    """If an outer loop is one of those summed over, each chunk has totals of its own, which must stay few."""
+    is_kept = set(node.domain.loops[:-1]) <= set(node.kept) and node.domain.loops[0] in node.kept
+    return 64 if is_kept else max(2, min(64, math.prod(node.domain.shape) // node.size // 32))
 
 
 class Total(Sink):
-    """Where an outer loop is summed over too, or threads share one, partial totals go to memory first."""
+    """Where an outer loop is summed over too, or tasks share one, partial totals go to memory first.
 
-    def __init__(self, memory: Memory, node: Reduction, buffer: Buffer, chunks: int, in_boxes: bool = False) -> None:
+    ``cuts`` says how the work is divided: for each number that names a task, its range and the loops that it divides.
+    A nest that runs ``in_boxes`` is entered many times by each task.
+    """
+
+    def __init__(self, memory: Memory, node: Reduction, buffer: Buffer, cuts: Sequence[Cut], in_boxes: bool) -> None:
         self._memory, self._code, self._node, self._buffer = memory, memory.code, node, buffer
         plan, counts = node.domain, node.domain.counts(memory.code.lanes)
-        summed = [axis not in node.kept for axis in plan.loops[: len(counts)]]
-        self.level = max((depth + 1 for depth, flag in enumerate(summed) if not flag), default=0)
+        summed = [axis not in node.kept for axis in plan.loops]
+        self.level = max((depth + 1 for depth in range(len(counts)) if not summed[depth]), default=0)
         self._lanes, self._is_revisited = plan.lanes(self._code.lanes), in_boxes or any(summed[: self.level])
-        self._chunks = chunks if in_boxes or (summed and summed[0]) else 1
+        self._grid = [count if any(summed[depth] for depth in depths) else 1 for count, depths in cuts]
+        self._chunks = math.prod(self._grid)
         terms = math.prod(count for count, flag in zip(counts, summed) if flag) // self._chunks
-        self._dtype = F64 if node.dtype == F32 and node.combine is plus and terms > _MOST_SINGLE_TERMS else node.dtype
+        in_registers = min(terms, math.prod(counts[self.level :]))
+        is_rounded = node.dtype == F32 and node.combine is plus
+        self._dtype, wide = (
+            F64 if is_rounded and n > _MOST_SINGLE_TERMS else node.dtype for n in (in_registers, terms)
+        )
         self._identity = self._code.constant(node.identity, self._dtype)
         self._partial: Buffer | None = None
         if self._is_revisited or self._chunks > 1:
             row = plan_for(node.shape, node.kept.index(plan.lane) if plan.lane in node.kept else None)
-            self._partial, self._span = memory.allocate_stack(self._chunks, row, self._dtype)
+            self._partial, self._span = memory.allocate_stack(self._chunks, row, wide)
             if self._is_revisited:
-                fill(self._memory, self._partial, self._identity)
-
-    def chunk_of(self, chunk: Any) -> Position:
-        return chunk
+                fill(memory, self._partial, self._code.constant(node.identity, wide))
 
     def _slot(self, place: Place) -> Place:
         return tuple(place[axis] for axis in self._node.kept if axis not in self._node.domain.loops)
@@ -63,7 +69,7 @@ class Total(Sink):
                 total = is_real(code, node.domain, positions).where(total, before[slot])
             code.set(self._totals[slot], total)
 
-    def close(self, positions: Sequence[Position], chunk: Position) -> None:
+    def close(self, positions: Sequence[Position], task: Sequence[Position]) -> None:
         node = self._node
         for slot, place in {self._slot(place): place for place in node.domain.places(positions)}.items():
             total, kept = self._code.get(self._totals[slot]), tuple(place[axis] for axis in node.kept)
@@ -71,7 +77,8 @@ class Total(Sink):
             if self._partial is None:
                 self._buffer.store(kept, total.to(node.dtype))
                 continue
-            kept = (self.chunk_of(chunk) if self._chunks > 1 else 0, *kept)
+            each = zip(task, strides_for(self._grid, range(len(task))), self._grid)
+            kept, total = (sum(at * step for at, step, size in each if size > 1), *kept), total.to(self._partial.dtype)
             if self._is_revisited:
                 total = node.combine(self._partial.load(kept, is_changing=True), total)
             self._partial.store(kept, total)
@@ -102,18 +109,3 @@ class Total(Sink):
 
         write_all(self._memory, self._buffer, element, 2 * self._chunks)
         self._memory.release([self._span])
-
-
-class TotalInEpilogue(Total):
-    """Tasks that add to the same element of the result have totals of their own."""
-
-    def __init__(self, memory: Memory, node: Reduction, buffer: Buffer, product: Product, grid: Sequence[int]) -> None:
-        groups = [number for number, group in enumerate(product.groups) for size in group if size > 1]
-        summed = {group for group, axis in zip(groups, node.domain.loops, strict=True) if axis not in node.kept}
-        self._grid = [size if group in summed else 1 for group, size in enumerate(grid)]
-        super().__init__(memory, node, buffer, math.prod(self._grid), in_boxes=True)
-
-    def chunk_of(self, chunk: Any) -> Position:
-        return sum(
-            at * step for at, step, size in zip(chunk, strides_for(self._grid, range(3)), self._grid) if size > 1
-        )

@@ -10,19 +10,21 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..arrays.nodes import Node, Product
 from ..arrays.plans import Plan, Shape
 from ..code.buffers import Buffer, prefetch, round_up, strides_for
-from ..code.indices import Place, Position, bounds, clamped, divided, position, value_of
+from ..code.indices import Place, Position, bounds, clamped, divided, position, unravelled, value_of
 from ..code.instructions import Value
 from ..scalars.arithmetic import convert
-from .blocks import Blocking, Boxes, E, unravelled
+from .blocks import Blocking, Boxes, E
 from .memory import Array, Memory
 from .nests import Nest, Reader, Store
 from .turns import Range, write_turned
+from .views import as_buffer
 
 # (the blocks of the products, the range of each axis, the task's place in the grid)
 Epilogue = Callable[[Mapping[Node, Array], Sequence[Range], Sequence[Position]], None]
@@ -70,13 +72,6 @@ def _ranges(code: Any, boxes: Boxes, corner: Sequence[Position]) -> list[Range]:
 
 def _in_vectors(span: Range, lanes: int) -> Range:
     return span[0] / lanes, (span[1] + (lanes - 1)) / lanes
-
-
-def _stored_source(node: Node, arrays: Mapping[Node, Array]) -> Array | None:
-    """What the node is a plain view of, if anything."""
-    while node not in arrays and node.is_view and node.cost == 0:
-        node = node.sources[0]
-    return arrays.get(node)
 
 
 class _Local:
@@ -138,6 +133,10 @@ class _Block:
         read = Reader(self._code, self._arrays)
         return lambda place: convert(read(operand, place), self._node.dtype)
 
+    def _as_buffer(self, operand: Node) -> Buffer | None:
+        is_right_type = operand.dtype == self._node.dtype
+        return as_buffer(operand, self._arrays, Reader(self._code, self._arrays)) if is_right_type else None
+
     def _stage(self, operand: Node, buffer: Buffer, lane: int, lanes: int, ranges: Sequence[Range]) -> None:
         loops = (*(axis for axis in range(len(ranges)) if axis != lane), lane)
         plan = Plan(operand.shape, loops, lane, lanes)
@@ -152,10 +151,9 @@ class _Block:
         is_compact = (
             right.size * right.dtype.itemsize <= 2**15 * math.prod(blocking.batch) and right.shape[-1] % lanes == 0
         )
-        is_plain = _stored_source(right, self._arrays) is not None and len(self._columns) == 1 and lane == last
-        if is_plain and (not is_reused or is_compact):
-            element = self._element(right)
-            return lambda at, column: element((*self._batch, *map(sum, zip(terms, at)), self._columns[0] + column))
+        plain = self._as_buffer(right)
+        if plain is not None and len(self._columns) == 1 and plain.lane == last and (not is_reused or is_compact):
+            return lambda at, column: plain.load((*self._batch, *map(sum, zip(terms, at)), self._columns[0] + column))
         old = first + len(terms) - 1
         box = _padded(self._terms.box, -1, lanes if lane == old else 1)
         local = self._local([*((size,) for size in box), self._column_box], [*box, self._column_room * lanes])
@@ -177,24 +175,17 @@ class _Block:
         code, blocking, left, lanes = self._code, self._blocking, self._node.sources[0], self._blocking.lanes
         first, lane = len(self._batch) + len(rows), left.plan.lane
         is_across = lane == first - 1 and blocking.rows.box[-1] >= 8  # its vectors run along the rows
-        source, row_axes = (
-            _stored_source(left, self._arrays),
-            [a for a, part in enumerate(blocking.rows.box) if part > 1],
-        )
         is_small = left.size * left.dtype.itemsize <= 2**15 * math.prod(blocking.batch)
-        if (
-            isinstance(source, Buffer)
-            and not E("SA", 0)
-            and source.dtype == self._node.dtype
-            and len(row_axes) <= 1
-            and (not is_across or is_small)
-        ):
-            element, axis = self._element(left), row_axes[0] if row_axes else 0
+        plain, shape = self._as_buffer(left), blocking.rows.shape
+        if plain is not None and (is_small or not is_across):
+            flat = plain.merged(len(self._batch), first)
+            start = sum(map(operator.mul, rows, strides_for(shape, range(len(shape)))))
 
             def in_place(row: Position, at: Place) -> Value:
-                row, size = rows[axis] + row, blocking.rows.shape[axis]
-                row = row if bounds(row)[1] < size else clamped(code, value_of(code, row), size - 1)
-                return element((*self._batch, *rows[:axis], row, *rows[axis + 1 :], *map(sum, zip(terms, at))))
+                row, last = start + row, math.prod(shape) - 1
+                row = row if bounds(row)[1] <= last else clamped(code, value_of(code, row), last)
+                place = unravelled(code, row, shape) if flat is None else [row]
+                return (flat or plain).load((*self._batch, *place, *map(sum, zip(terms, at))))
 
             return in_place
         lane = first - 1 if is_across else len(left.shape) - 1
@@ -204,7 +195,7 @@ class _Block:
         box = self._terms.box if is_across else _padded(self._terms.box, -1, lanes)
         groups: list[Any] = [*((size,) for size in box)]
         if is_across:
-            is_dense = len(row_axes) > 1
+            is_dense = blocking.rows.size > blocking.rows.box[-1]
             local = self._local([*groups, blocking.rows.box], [*box, round_up(self._row_room, lanes)])
             axes = [*term_axes, row_group]
         else:

@@ -52,7 +52,7 @@ def expansion(op: Op) -> Callable[..., Any] | str:
     if name in ("sort", "top_k"):
         length = shape[op.params["dimension" if name == "sort" else "axis"]]
         return getattr(ordering, name) if 0 < length <= tuning.NATIVE_LONGEST_SORT else "XLA is faster at this size"
-    if name == "conv_general_dilated" or name.removeprefix("reduce_window_") in _POOLS:
+    if name.removeprefix("reduce_window_") in _POOLS:
         return _stencil(op)
     return _compat.lowered_as(op.eqn.primitive) or "there is no native code for it"
 
@@ -61,8 +61,5 @@ def _stencil(op: Op) -> Callable[..., Any] | str:
     dtypes = {atom.aval.dtype for atom in (*op.inputs, *op.outputs)}
     if len(dtypes) > 1 or dtypes.pop().kind != "f" or not all(atom.aval.size for atom in (*op.inputs, *op.outputs)):
         return "there is no native code for these types"
-    if op.name != "conv_general_dilated":
-        pool = functools.partial(windows.pooled, *_POOLS[op.name.removeprefix("reduce_window_")])
-        return pool if math.prod(op.params["window_dimensions"]) <= _MOST_TAPS else "its window is too large"
-    is_small = op.params["batch_group_count"] == 1 and op.inputs[1].aval.size <= 2 * _MOST_TAPS
-    return windows.convolution if is_small else "XLA is faster at this size"
+    pool = functools.partial(windows.pooled, *_POOLS[op.name.removeprefix("reduce_window_")])
+    return pool if math.prod(op.params["window_dimensions"]) <= _MOST_TAPS else "its window is too large"

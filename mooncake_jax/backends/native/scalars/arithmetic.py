@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..code.instructions import BOOL, U32, U64, Value
+from ..code.instructions import BOOL, F32, U16, U32, U64, Value
 from . import circular, elementary, special
 from .elementary import library, with_sign_of
 
@@ -91,6 +91,17 @@ def convert(x: Value, new_dtype: np.dtype) -> Value:
     is_high, is_low = x >= float(high + 1), x <= float(low)
     inside = (is_high | is_low | x.ne(x)).where(0, x).to(new)
     return is_high.where(high, is_low.where(low, inside))
+
+
+def widened(bits: Value) -> Value:
+    """From the bits of a bfloat16."""
+    return (bits.to(U32) << 16).bits_as(F32)
+
+
+def narrowed(x: Value) -> Value:
+    """The bits of the nearest bfloat16, or of the even one at a tie."""
+    bits = x.bits_as(U32)
+    return (x.ne(x).where(0x7FC00000, bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(U16)
 
 
 def _select(which: Value, *cases: Value) -> Value:
