@@ -23,7 +23,6 @@ from .ad.derivatives import SWEPT, Adjoint, Log, Pushforward
 from .ad.platforms import for_each_platform, join_adjoints, join_pushforwards
 from .ad.sweeps import Sweeps
 from .ad.widening import with_float32_sums
-from .backends.native import availability
 from .corrections import divergence, jax_functions, norms, selection
 from .corrections.edges import infinities, joints, overflow, radial
 from .corrections.linalg import determinants, matrix_functions, solves, sqrtm
@@ -46,7 +45,7 @@ from .passes.fuse import (
 )
 from .passes.joint import in_place, products, small_loops, steps, sums
 from .passes.loops import counted, flattening, hoisting
-from .passes.native.regions import Partition, Region
+from .passes.native.regions import Partition, Region, with_regions_compiled
 from .passes.remat.activations import recompute_activations
 from .passes.simplify import reads, transposes
 from .passes.stage import Draft, Stage, at_every_depth, frozen_programs
@@ -225,18 +224,12 @@ def optimised(program: Program, context: Context) -> Program:
 
 def with_kernels(program: Program, context: Context) -> Program:
     """The NATIVE stage, for a target that is known."""
-    return _with_kernels(program, context.target) if may_be_native(context) else program
-
-
-def may_be_native(context: Context) -> bool:
-    config, is_elsewhere = context.config, context.target.platform not in (None, "cpu")
-    is_wanted = config.native and config.fast_rules and not config.debug
-    return is_wanted and not context.eager and not is_elsewhere and availability.is_enabled()
+    return _with_kernels(program, context.target) if context.native else program
 
 
 def natively(context: Context, run: Callable[[], Any]) -> Any:
     """``run()``, which replays derived programs. The NATIVE stage will see them as one, when they are lowered."""
-    return in_form(_with_kernels, run) if may_be_native(context) else run()
+    return in_form(_with_kernels, run) if context.native else run()
 
 
 def runner(program: Program, context: Context) -> Callable[..., Sequence[Any]]:
@@ -247,10 +240,10 @@ def runner(program: Program, context: Context) -> Callable[..., Sequence[Any]]:
 def regions_in(program: Program, context: Context) -> list[Region]:
     """Those that the NATIVE stage would compile."""
     partition = Partition(context.target, compiles=False)
-    if may_be_native(context):
+    if context.native:
         partition(program)
     return partition.regions
 
 
 def _with_kernels(program: Program, target: Target) -> Program:
-    return program if target.partitioned or target.exported else Partition(target)(program)
+    return program if target.partitioned or target.exported else with_regions_compiled(program, target)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
+import functools
+import importlib.util
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -58,6 +60,16 @@ def compiling_for(target: Target) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
+
+
+def has_native() -> bool:
+    """Whether the native back end is installed, and the environment leaves it on."""
+    return os.environ.get("MOONCAKE_NATIVE") != "0" and _has_llvmlite()
+
+
+@functools.cache
+def _has_llvmlite() -> bool:
+    return importlib.util.find_spec("llvmlite") is not None
 
 
 def target_of(values: Sequence[Any]) -> Target:

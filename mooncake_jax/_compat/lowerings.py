@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from jax._src import callback, checkify, core, debugging
+from jax._src import callback, checkify, core, debugging, mesh
 from jax._src.interpreters import ad, mlir
 from jax._src.lib import xla_client
 from jax._src.random import prng
@@ -59,10 +59,17 @@ def host_function(params: Any) -> Callable[..., Any]:
 # ---- for a primitive that calls its ``jaxpr`` parameter, which has no constants
 
 
-def may_be_called(effects: Any) -> bool:
-    """Whether JAX needs no more of such a primitive, for these effects, than that it lowers its body."""
-    kinds = core.NamedAxisEffect, debugging.DebugEffect, debugging.OrderedDebugEffect, callback.IOEffect
-    return all(isinstance(effect, kinds) for effect in effects)
+def may_be_called(jaxpr: Jaxpr) -> bool:
+    """Whether JAX would need no more of such a primitive than that it lowers its body."""
+    manual, passing = (
+        mesh.get_abstract_mesh().manual_axes,
+        (debugging.DebugEffect, debugging.OrderedDebugEffect, callback.IOEffect),
+    )
+    is_passed = lambda effect: (
+        effect.name in manual if isinstance(effect, core.NamedAxisEffect) else isinstance(effect, passing)
+    )
+    is_plain = all(type(aval) is core.ShapedArray for aval in (*jaxpr.in_avals, *jaxpr.out_avals))
+    return is_plain and not jaxpr.is_high and all(map(is_passed, jaxpr.effects))
 
 
 def lower_inline(ctx: Any, *operands: Any, jaxpr: Jaxpr, **_: Any) -> Any:

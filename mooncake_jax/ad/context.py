@@ -11,7 +11,7 @@ from .. import _compat, tuning
 from ..config import Config
 from ..ir.fingerprint import Key
 from ..ir.program import Atom, Op, Program
-from ..target import Target
+from ..target import Target, has_native
 from . import registry
 from .derivatives import Adjoint, Log, Pushforward
 
@@ -49,11 +49,17 @@ class Context:
         # A fast rule may mix its arguments in ways that would hide that it is linear in one of them.
         return self.config.fast_rules and not self.linear
 
+    @property
+    def native(self) -> bool:
+        """Whether what is built may be compiled natively, if it is lowered for one CPU."""
+        is_wanted = self.config.native and self.config.fast_rules and not self.config.debug
+        return is_wanted and not self.eager and self.target.platform in (None, "cpu") and has_native()
+
     @functools.cached_property
     def key(self) -> Hashable:
         """Everything here, bar the platform and the mode, that can change what is built."""
         settings = self.config, self.target.on(None), self.sweeps, tuning.overrides, registry.generation()
-        return Key(*settings, self.eager, self.linear, self.explains, self.suspended)
+        return Key(*settings, self.eager, self.linear, self.explains, self.suspended, has_native())
 
     def locate(self, op: Op) -> str:
         """`` at file:line (function)`` for the user's code nearest to ``op``, or nothing."""

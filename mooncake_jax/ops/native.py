@@ -42,8 +42,7 @@ def in_form(form: Form, function: Callable[[], Any]) -> Any:
 
     jaxpr, operands = _compat.trace_to_jaxpr(flat, [])
     jaxpr = _compat.close_jaxpr(jaxpr)
-    is_plain = all(type(aval) is jax.core.ShapedArray for aval in (*jaxpr.in_avals, *jaxpr.out_avals))
-    run = _call_p.bind if is_plain and _compat.may_be_called(jaxpr.effects) else _evaluate
+    run = _call_p.bind if _compat.may_be_called(jaxpr) else _evaluate
     return trees[0].unflatten(run(*operands, jaxpr=jaxpr, form=form))
 
 

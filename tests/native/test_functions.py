@@ -11,6 +11,7 @@ from jax import lax
 
 from fuzz.guarded import run_guarded
 from mooncake_jax.backends.native.scalars.arithmetic import FUNCTIONS
+from mooncake_jax.ops.elementary import decay, elementary, logistic_slope
 
 pytestmark = pytest.mark.usefixtures("x64")
 FLOATS = ["float32", "float64"]
@@ -84,6 +85,13 @@ def test_digamma_near_and_below_zero(dtype):
     )
 
 
+def test_the_functions_that_fast_rules_use():
+    x = spread(1e-5, 80, (1, -1), "float32")
+    assert ulps(run_guarded(decay, -abs(x)), mp.exp, -abs(x)) <= 1.5
+    assert ulps(run_guarded(logistic_slope, x), lambda x: 1 / (2 * mp.cosh(x / 2)) ** 2, x) <= 5
+    np.testing.assert_array_equal(run_guarded(decay, np.float32([0, -200, -np.inf, np.nan])), [1, 0, 0, np.nan])
+
+
 def edges(dtype):
     if dtype == "bool":
         return np.array([False, True])
@@ -142,7 +150,14 @@ WITH_PARAMETERS = {
 
 
 def test_every_function_is_tested():
-    assert set(FUNCTIONS) == {*EXACT_OF_ONE, *EXACT_OF_TWO, *ROUNDED, *WITH_PARAMETERS, "convert_element_type"}
+    assert set(FUNCTIONS) == {
+        *EXACT_OF_ONE,
+        *EXACT_OF_TWO,
+        *ROUNDED,
+        *WITH_PARAMETERS,
+        "convert_element_type",
+        elementary.name,
+    }
 
 
 @pytest.mark.parametrize("name", [*EXACT_OF_ONE, *EXACT_OF_TWO])

@@ -1,8 +1,6 @@
 """Whether native code can run here. It is tried once, on the first region that is worth it."""
 
 import functools
-import importlib.util
-import os
 import warnings
 
 import jax
@@ -14,15 +12,6 @@ from ...target import Target
 from .kernel import generate
 
 _SIZE = 2**20  # large enough for threads
-
-
-def is_enabled() -> bool:
-    return os.environ.get("MOONCAKE_NATIVE") != "0" and _is_installed()
-
-
-@functools.cache
-def _is_installed() -> bool:
-    return importlib.util.find_spec("llvmlite") is not None
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 It estimates, in nanoseconds, how much sooner a kernel would finish than XLA's code for the same ops.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -79,7 +80,10 @@ def _gain(op: Op) -> float:
 
 def is_worthwhile(programs: Iterable[Program], crossing: Iterable[Any], is_nested: bool) -> bool:
     """``crossing`` has the types that pass to or from XLA's ops. A region that ``is_nested`` may run at every step."""
-    gain = sum(times * _gain(op) for program in programs for op, times in _executed(program))
+    ops = [each for program in programs for each in _executed(program)]
+    # Between the products of a network, transposes become part of them and the other ops their epilogues.
+    is_fused = sum(times for op, times in ops if _is_large_product(op, times)) >= 3
+    gain = sum(times * max(_gain(op), 0 if is_fused else -math.inf) for op, times in ops)
     return gain + _CROSSING * sum(map(_words, crossing)) >= tuning.NATIVE_LEAST_GAIN / (4 if is_nested else 1)
 
 
@@ -109,10 +113,12 @@ def has_callbacks(program: Program) -> bool:
     return any(op.name == "pure_callback" for op, _ in _executed(program))
 
 
+def _is_large_product(op: Op, times: float) -> bool:
+    return bool(op.outputs) and _multiply_adds(op) >= max(2**16, 2**20 / times, 9 * op.outputs[0].aval.size)
+
+
 def is_network(program: Program) -> bool:
-    """Whether it multiplies large matrices."""
-    products = ((op, times) for op, times in _executed(program) if _multiply_adds(op) >= 2**16)
-    return any(_multiply_adds(op) >= max(2**20 / times, 9 * op.outputs[0].aval.size) for op, times in products)
+    return any(itertools.starmap(_is_large_product, _executed(program)))
 
 
 def work(program: Program) -> int:

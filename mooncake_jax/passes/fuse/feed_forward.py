@@ -133,7 +133,8 @@ class _Block:
 
 @pattern("dot_general", cpu=True)
 def feed_forward_block(op: Op, graph: Graph) -> Rewrite | None:
-    if (layer := _as_layer(op)) is None:
+    # Native code applies the activation as the product's epilogue, which is cheaper than a product done twice.
+    if graph.context.native or (layer := _as_layer(op)) is None:
         return None
     wide, narrowing, transposed = layer
     if nbytes(wide.aval) < tuning.FEED_FORWARD_LEAST_BYTES or not wide.aval.sharding.mesh.empty:

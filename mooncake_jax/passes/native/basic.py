@@ -187,6 +187,9 @@ def _is_covered(op: Op) -> bool:
         return not isinstance(op.params["precision"], (lax.DotAlgorithm, lax.DotAlgorithmPreset))
     if op.name == "gather":
         return op.params["mode"] != lax.GatherScatterMode.ONE_HOT
+    if op.name == "reduce_precision":  # only as a barrier, which changes nothing
+        info = jax.dtypes.finfo(op.inputs[0].aval.dtype)
+        return op.params["exponent_bits"] >= info.nexp and op.params["mantissa_bits"] >= info.nmant
     if op.name == "mooncake_convolution":
         return REFERENCE_ONLY not in op.params
     if op.name == "scan":

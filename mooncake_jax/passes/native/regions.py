@@ -7,6 +7,8 @@ a region and come back.
 
 import collections
 import dataclasses
+import traceback
+import warnings
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -31,6 +33,20 @@ class Region:
     ops: Sequence[Op]
     epoch: int
     ended_by: Sequence[Unsupported]
+
+
+def with_regions_compiled(program: Program, target: Target) -> Program:
+    """A fault of the generator's must not cost the user a program that XLA can run."""
+    try:
+        return Partition(target)(program)
+    except Exception as error:
+        cause = "".join(traceback.format_exception(error, limit=-3))
+        warnings.warn(
+            f"mooncake_jax could not generate native code, and leaves this function to XLA.\n{cause}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return program
 
 
 class Partition:

@@ -36,6 +36,7 @@ class Node:
     is_view = False
     moved: Callable[[Read, Place], Place] | None = None  # for a view that has strides, the place in its first source
     fixed_plan: Plan | None = None  # for a formula that can only be computed so
+    is_dense = False  # it must be stored row-major, with no padding
     order: Sequence[int] | None = None  # of its axes in memory, from the outermost in, if that matters
     is_read_once = False
     axes: Sequence[int | None] | None = None  # if it only reorders its source, its own axis for each of the source's
@@ -137,6 +138,13 @@ class Turned(Node):
 
     def __init__(self, source: Node, lane: int) -> None:
         super().__init__(source.shape, source.dtype, [source], lane)
+
+
+class Packed(Node):
+    """A matrix in panels of a vector's width, each in one piece, which a product reads from end to end."""
+
+    def __init__(self, source: Node, lane: int) -> None:
+        super().__init__(source.shape, source.dtype, [along(source, lane)], lane)
 
 
 class Product(Node):

@@ -139,5 +139,5 @@ def _threefry(op: Op, *operands: Node) -> list[Node]:
     return [elementwise(functools.partial(arithmetic.half_of, number=half), [words], shape, dtype) for half in (0, 1)]
 
 
-_UNCHANGED = "copy stop_gradient name optimization_barrier random_clone pvary mooncake_in_order mooncake_cpu_hint"
+_UNCHANGED = "reduce_precision copy stop_gradient name optimization_barrier random_clone pvary mooncake_in_order mooncake_cpu_hint"
 translates(*_UNCHANGED.split())(lambda op, *operands: operands)

@@ -235,7 +235,10 @@ class _Function:
     def _masked(self, op: str, data: Value, pointer: Value, mask: Sequence[Value], args: Sequence[str]) -> str:
         every = f"<{data.lanes} x i1> {_vector('i1', [1] * data.lanes)}"
         name = f"llvm.masked.{op}.{_suffix(data.dtype, data.lanes)}.{_suffix(POINTER, pointer.lanes)}"
-        args, kind = [*args, "i32 1", self._hidden(mask[0], data.dtype) if mask else every], _type(data.dtype, data.lanes)
+        args, kind = (
+            [*args, "i32 1", self._hidden(mask[0], data.dtype) if mask else every],
+            _type(data.dtype, data.lanes),
+        )
         if op in ("store", "scatter"):
             return self._call("void", name, args)
         return self._call(kind, name, [*args, f"{kind} zeroinitializer"])

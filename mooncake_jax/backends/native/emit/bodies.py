@@ -13,6 +13,7 @@ from ..arrays.nodes import (
     Formula,
     Input,
     Node,
+    Packed,
     Product,
     Reduction,
     Result,
@@ -27,6 +28,7 @@ from ..code.indices import value_of
 from .blocks import Blocking
 from .memory import Array, Memory, Registers, Span
 from .nests import Cut, Nest, Preload, Reader, Sink, Store, Write, cuts_for, fill, write_all
+from .panels import packed
 from .schedule import Schedule, Step, domain_of, in_order, is_alias, is_fill, is_in_registers
 from .sums import Total, most_chunks
 from .tiles import emit_products
@@ -113,6 +115,9 @@ class _Frame:
             self._products(step)
         elif isinstance(node, Turned):
             self._turn(node)
+        elif isinstance(node, Packed):
+            self.arrays[node], span = packed(self._memory, self.arrays[node.sources[0]], node)
+            self.owned[node] = [span]
         elif is_alias(node):
             self._flatten(node, node.sources[0] in step.finished)
         elif isinstance(node, Constant):
@@ -139,7 +144,7 @@ class _Frame:
         if node in self._placed:
             self.owned[node] = []
             return self._placed[node]
-        if isinstance(node, Flattened):
+        if isinstance(node, Flattened) or node.is_dense:
             buffer, span = self._memory.allocate(Plan(node.shape, ()), node.dtype)
         elif getattr(node, "is_stacked", False) and len(node.shape) > 1:
             buffer, span = self._memory.allocate_stack(node.shape[0], plan_for(node.shape[1:]), node.dtype)
@@ -238,6 +243,7 @@ class _Frame:
         if not is_plain or node in self._placed or node.size < _LEAST_REUSED or not self.owned.get(old):
             return False
         is_alike = (old.shape, old.dtype) == (node.shape, node.dtype) and self.arrays[old].lane == node.plan.lane
+        is_alike = is_alike and (not node.is_dense or self.arrays[old].is_row_major)  # type: ignore[union-attr]
         return is_alike and step.spent[old] <= set(node.plan.places(step.probe.positions))
 
     def _finish(self, nodes: Sequence[Node], buffers: Sequence[Buffer], sinks: Sequence[Sink]) -> None:

@@ -4,14 +4,16 @@ A tiny array that a loop carries is a set of variables. A larger one that each s
 home. Any other has two, which change places after each step.
 """
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ....ir.loops import Loop
-from ....ir.program import Op, Program
-from ..arrays.nodes import Control, Copy, Formula, Input, Node, Result, Turned, along, writable
+from ....ir.program import Op, Program, Var
+from ..arrays.nodes import Control, Copy, Formula, Input, Node, Packed, Result, along, writable
 from ..arrays.plans import is_tiny, plan_for
 from ..arrays.translation import filled, scalar, translate, translates, type_of
 from ..code.buffers import Buffer
@@ -71,6 +73,19 @@ class _Home:
     def set(self, _: Any) -> None: ...
 
 
+def _for_products(loop: Loop, x: Node, inner: Input, var: Var) -> Node:
+    """An operand that never changes, laid out as the products in the loop would have it."""
+    if len(inner.wanted_lanes) != 1 or loop.length == 1:
+        return x
+    (lane,), seen = inner.wanted_lanes, {var}
+    for op in [*loop.body.ops, *(loop.test.ops if loop.test else ())]:
+        if op.name != "dot_general" and not seen.isdisjoint(op.inputs):
+            seen.update(op.outputs if op.name == "transpose" else [None])
+    is_matrix = None not in seen and len(x.shape) == 2 and seen.isdisjoint(loop.body.outputs) and loop.test is None
+    found = Packed(x.as_given, lane) if is_matrix and x.size >= 4096 else along(x.as_given, lane)
+    return x if found is x.as_given else found
+
+
 def _has_rows(x: Node) -> bool:
     """Whether a loop can take the rows of ``x`` from where it lies."""
     is_strided = viewed(x) is not x and (x.plan.lane != 0 or is_tiny(x.shape[1:]))
@@ -98,13 +113,9 @@ class _Loop(_Holder):
         xs = [x if _has_rows(x) else Copy(x, is_stacked=True) for x in xs]
         lanes = [*(x.lane for x in (*consts, *carry)), *(x.lane - 1 if x.lane else None for x in xs)]
         self._body = body_of(loop.body, lanes)
-        wanted = [x.wanted_lanes for x in self._body.inputs]
-        turned = [
-            along(x.as_given, *each) if len(each) == 1 and loop.length != 1 else x for x, each in zip(consts, wanted)
-        ]
-        if any(isinstance(new, Turned) and new is not old for new, old in zip(turned, consts)):
-            consts = [new if isinstance(new, Turned) else old for new, old in zip(turned, consts)]
-            lanes[: len(consts)] = [x.lane for x in consts]
+        laid_out = [*map(functools.partial(_for_products, loop), consts, self._body.inputs, loop.body.inputs)]
+        if any(map(operator.is_not, laid_out, consts)):
+            consts, lanes[: len(consts)] = laid_out, [x.lane for x in laid_out]
             self._body = body_of(loop.body, lanes)
         self._test = None if loop.test is None else body_of(loop.test, lanes)
         self._homes = {

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from .... import tuning
-from ..arrays.nodes import Element, Formula, Node, Read, Update
+from ..arrays.nodes import Element, Flattened, Formula, Node, Read, Update
 from ..arrays.plans import Plan, plan_for
 from ..code.buffers import Buffer
 from ..code.builder import Code
@@ -39,6 +39,9 @@ class Reader:
             return value
         if node in self._arrays:
             value = self._known[key] = self._arrays[node].load(key[1])
+            return value
+        if isinstance(node, Flattened):
+            value = self._known[key] = self._arrays[node.sources[0]].reshaped(node.shape).load(key[1])  # type: ignore[union-attr]
             return value
         if self._depth >= _DEEPEST:
             raise _TooDeep(key)

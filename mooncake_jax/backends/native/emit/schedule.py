@@ -24,17 +24,21 @@ from ..arrays.nodes import (
     Formula,
     Input,
     Node,
+    Packed,
     Product,
     Reduction,
     Result,
     Turned,
     Update,
 )
-from ..arrays.plans import Plan
+from ..arrays.plans import Plan, shaping
 from ..code.builder import Code
 from ..code.indices import Index, Place, Position, position, terms_of
 from ..code.instructions import Value
 from .blocks import Blocking
+
+_LEAST_LARGE, _MOST_PASSED = 2**16, 2
+_ANYWHERE = (None,)  # a place that no nest is in step with
 
 
 class Step:
@@ -46,13 +50,13 @@ class Step:
         self.finished: list[Node] = []  # stored nodes that nothing later reads
         self.length = 0  # about how many instructions the innermost loop holds
         self.products: list[Product] = []  # whose epilogue it is
-        self.repeats = 1
+        self.is_aside, self.repeats = False, 1
         self.spent: dict[Node, set[Place]] = {}  # of the finished nodes that only the nest reads, where it does
 
     def aside(self, probe: _Probe, repeats: int) -> Step:
         """Other loops within it, which read an operand so many times."""
         step = Step(self.rank, probe)
-        step.finished, step.repeats = self.finished, repeats
+        step.is_aside, step.finished, step.repeats = True, self.finished, repeats
         return step
 
 
@@ -79,6 +83,11 @@ def is_alias(node: Node) -> bool:
 def is_expanding(node: Node) -> bool:
     """Whether it is large, and much larger than what it is computed from, as an array of pairs is."""
     return node.size * node.dtype.itemsize >= tuning.NATIVE_LEAST_RECOMPUTED and node.size >= 8 * node.support
+
+
+def _first(steps: Collection[Step]) -> Step | None:
+    """The earliest. A product reads its operands before its epilogue runs."""
+    return max(steps, key=lambda step: (step.rank, step.is_aside), default=None)
 
 
 def _fits(plan: Plan, places: Collection[Place]) -> bool:
@@ -141,12 +150,13 @@ class Schedule:
 
     def __init__(self, nodes: Sequence[Node], outputs: Collection[Node], placed: Collection[Node], code: Code) -> None:
         self.steps: list[Step] = []
-        self._code, self._lanes, self._outputs = code, code.lanes, outputs
+        self._code, self._lanes, self._outputs, self._placed = code, code.lanes, outputs, placed
         self._asked: dict[Node, dict[Step, set[Place]]] = collections.defaultdict(dict)
         self._needed = {*outputs, *placed}  # whole, and not element by element
         self._claimed: dict[Node, int] = {}  # the rank of the step that would take over a node's memory
         self._nests: dict[Hashable, list[Step]] = collections.defaultdict(list)
         self._probes: dict[Hashable, _Probe] = {}
+        self._large: list[int] = []  # the ranks of the steps that pass over much memory
         self.stored: set[Node] = set()
         for node in reversed(nodes):
             if node in self._asked or node in self._needed:
@@ -159,6 +169,13 @@ class Schedule:
         if self._is_inlined(node, asked, earliest):
             for step, places in asked.items():
                 self._ask_sources(node, step, places)
+            return
+        if isinstance(node, Flattened) and self._may_share(node):
+            (source,) = node.sources
+            source.is_dense = True
+            self._needed.add(source)
+            for step in asked:
+                self._ask(source, step, [_ANYWHERE])
             return
         self.stored.add(node)
         if isinstance(node, Result):
@@ -174,6 +191,12 @@ class Schedule:
             last.finished.append(node)
             if sum(step.rank == last.rank for step in asked) == 1 and last in asked and not node.is_tiny:
                 last.spent[node] = asked[last]
+
+    def _may_share(self, node: Flattened) -> bool:
+        """Whether it can be read from the memory of its source, which is then stored row-major."""
+        (source,) = node.sources
+        is_plain = isinstance(source, (Formula, Product)) and not (source.is_view or source.is_tiny or source.order)
+        return is_plain and not isinstance(source, Copy) and node not in self._needed and source not in self._placed
 
     def _is_inlined(self, node: Node, asked: dict[Step, set[Place]], earliest: int) -> bool:
         if node in self._needed or not isinstance(node, Formula) or isinstance(node, Copy) or node.is_tiny:
@@ -203,12 +226,13 @@ class Schedule:
         if step is None:
             self.steps.append(step := Step(len(self.steps), probe))
             self._nests[plan.kind] += [step] * is_shared
+            self._large += [step.rank] * (math.prod(plan.shape) >= _LEAST_LARGE)
         step.nodes.append(node)
         if is_nest:
             self._ask_sources(node, step, places)
         elif is_fill(node):
             self._ask(node.sources[0].core, step, [(0,) * len(node.shape)])
-        if isinstance(node, (Control, Claim, Update)) or is_alias(node):
+        if isinstance(node, (Control, Claim, Update, Packed)) or is_alias(node):
             for source in node.sources if node.base is None else [node.base]:
                 self._needed.add(source)
                 self._ask(source, step, ())
@@ -220,7 +244,7 @@ class Schedule:
 
     def _step_for_product(self, node: Product, asked: dict[Step, set[Place]], earliest: int) -> Step:
         """Its first reader becomes its epilogue, if that takes each element just as it is made."""
-        step, probe = max(asked, key=lambda step: step.rank, default=None), self._probes.get(node.plan.kind)
+        step, probe = _first(asked), self._probes.get(node.plan.kind)
         is_joined = (
             step is not None
             and probe is not None
@@ -234,6 +258,7 @@ class Schedule:
         if step is None or not is_joined:
             self.steps.append(step := Step(len(self.steps), _Probe(node.plan, self._code)))
         step.products.append(node)
+        self._large += [step.rank] * (step.rank > max(self._large[-1:], default=-1))
         if node in self._needed or any(reader is not step for reader in asked):
             step.nodes.append(node)
         blocking, (left, right) = Blocking.of([node], self._code), node.sources
@@ -253,12 +278,17 @@ class Schedule:
     def _nest_to_join(
         self, node: Node, plan: Plan, places: set[Place], asked: dict[Step, set[Place]], earliest: int
     ) -> Step | None:
-        if first := max(asked, key=lambda step: step.rank, default=None):
+        if first := _first(asked):
             # It can share the loops of a reader that takes each element just as it is made.
             is_in_step = isinstance(node, Formula) and first.probe is self._probes[plan.kind] and asked[first] <= places
             earliest = max(earliest, first.rank + (not is_in_step))
         nests = self._nests[plan.kind]
         later = bisect.bisect_left(nests, earliest, key=lambda step: step.rank)
+        if shaping().is_network:
+            # To put it off past other large nests would keep its sources in memory all that time.
+            recent = self._large[-_MOST_PASSED] if len(self._large) >= _MOST_PASSED else 0
+            if not (first and later < len(nests) and nests[later] is first):
+                later = max(later, bisect.bisect_left(nests, recent, key=lambda step: step.rank))
         roomy = (step for step in nests[later : later + 4] if step.length < tuning.NATIVE_LONGEST_NEST)
         return next((step for step in roomy if not step.products or _suits_epilogue(node)), None)
 

@@ -23,6 +23,7 @@ from ..scalars.arithmetic import convert
 from .blocks import Blocking, Boxes, E
 from .memory import Array, Memory
 from .nests import Nest, Reader, Store
+from .panels import Panels
 from .turns import Range, write_turned
 from .views import as_buffer
 
@@ -154,6 +155,12 @@ class _Block:
         plain = self._as_buffer(right)
         if plain is not None and len(self._columns) == 1 and plain.lane == last and (not is_reused or is_compact):
             return lambda at, column: plain.load((*self._batch, *map(sum, zip(terms, at)), self._columns[0] + column))
+        source = right
+        while source.axes is not None and source not in self._arrays:
+            source = source.sources[0]
+        if isinstance(self._arrays.get(source), Panels) and lane == last and len(self._columns) == 1:
+            element = self._element(right)
+            return lambda at, column: element((*self._batch, *map(sum, zip(terms, at)), self._columns[0] + column))
         old = first + len(terms) - 1
         box = _padded(self._terms.box, -1, lanes if lane == old else 1)
         local = self._local([*((size,) for size in box), self._column_box], [*box, self._column_room * lanes])
@@ -195,23 +202,22 @@ class _Block:
         box = self._terms.box if is_across else _padded(self._terms.box, -1, lanes)
         groups: list[Any] = [*((size,) for size in box)]
         if is_across:
-            is_dense = blocking.rows.size > blocking.rows.box[-1]
-            local = self._local([*groups, blocking.rows.box], [*box, round_up(self._row_room, lanes)])
+            # The last vector of one run of rows spills into the next, which is written later, or into spare room.
+            local = self._local([*groups, blocking.rows.box], [*box, self._row_room + lanes])
             axes = [*term_axes, row_group]
         else:
-            is_dense = False
             local = self._local([blocking.rows.box, *groups], [self._row_room, *box])
             axes = [row_group, *term_axes]
-        self._stage_box(left, local, axes, [*self._batch, *rows, *terms], lane, lanes, is_dense)
+        self._stage_box(left, local, axes, [*self._batch, *rows, *terms], lane, lanes)
         staged = local.flat.written()
         return lambda row, at: staged.load((*at, row) if is_across else (row, *at))
 
     def _stage_box(
-        self, left: Node, local: _Local, axes: Any, corner: Sequence[Position], lane: int, lanes: int, is_dense: bool
+        self, left: Node, local: _Local, axes: Any, corner: Sequence[Position], lane: int, lanes: int
     ) -> None:
         code, blocking, first = self._code, self._blocking, len(self._batch)
         shape = (*[1] * first, *blocking.rows.box, *self._terms.box)
-        buffer = local.as_part(shape, shape if is_dense else _padded(shape, lane, lanes), [0] * len(shape), axes)
+        buffer = local.as_part(shape, _padded(shape, lane, lanes), [0] * len(shape), axes)
         loops = (*(axis for axis in range(len(shape)) if axis != lane and shape[axis] > 1), lane)
         whole = Boxes(left.shape, shape)
         extents = _extents(code, whole, corner)
@@ -286,13 +292,16 @@ class _Block:
         zero, result = code.constant(0, self._node.dtype), self._result.flat
         totals = {place: code.variable(zero, lanes) for place in itertools.product(rows, columns)}
         with contextlib.ExitStack() as loops:
-            each = zip(depths, self._terms.box)
-            at = tuple(position(loops.enter_context(code.loop(0, depth, (0, most - 1)))) for depth, most in each)
-            vectors = [right(at, column) for column in columns]
-            for row in rows:
-                factor = left(row, at)
-                for column, vector in zip(columns, vectors):
-                    code.set(totals[row, column], code.fma(factor, vector, code.get(totals[row, column])))
+            # A short last axis is written out.
+            is_short = len(depths) > 1 and self._terms.box[-1] == self._terms.shape[-1] <= 4
+            each = zip(depths[: len(depths) - is_short], self._terms.box)
+            outer = tuple(position(loops.enter_context(code.loop(0, depth, (0, most - 1)))) for depth, most in each)
+            for at in [(*outer, k) for k in range(self._terms.box[-1])] if is_short else [outer]:
+                vectors = [right(at, column) for column in columns]
+                for row in rows:
+                    factor = left(row, at)
+                    for column, vector in zip(columns, vectors):
+                        code.set(totals[row, column], code.fma(factor, vector, code.get(totals[row, column])))
         for place, total in totals.items():
             value = code.get(total)
             result.store(place, value if is_first is None else value + is_first.where(0, result.load(place, True)))

@@ -3,12 +3,14 @@
 import dataclasses
 from collections.abc import Mapping
 
-from ..arrays.nodes import Formula, Node, Read
+from ..arrays.nodes import Flattened, Formula, Node, Read
 from ..code.buffers import Buffer
 from .memory import Array
 
 
 def as_buffer(node: Node, arrays: Mapping[Node, Array], read: Read) -> Buffer | None:
+    if isinstance(node, Flattened) and node not in arrays:
+        return arrays[node.sources[0]].reshaped(node.shape)  # type: ignore[union-attr]
     if node in arrays or node.moved is None:
         return found if isinstance(found := arrays.get(node), Buffer) else None
     source, moved = node.sources[0], node.moved

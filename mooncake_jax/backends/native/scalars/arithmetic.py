@@ -150,6 +150,10 @@ def half_of(word: Value, number: Any) -> Value:
     return (word >> number * 32).to(U32)
 
 
+def _elementary(x: Value, function: str) -> Value:
+    return special.erfc(x) if function == "erfc" else getattr(elementary, function.removeprefix("shared_"))(x)
+
+
 class Function(NamedTuple):
     """``compute`` takes the operands' elements, and then the primitive's ``params`` by name."""
 
@@ -182,7 +186,8 @@ FUNCTIONS = {
     "cbrt": Function(functools.partial(library, "cbrt"), 200),
     "sqrt": Function(_apply("sqrt"), 12),
     "rsqrt": Function(lambda x: 1 / _apply("sqrt")(x), 20),
-    "logistic": Function(lambda x: 1 / (1 + elementary.exp(-x)), 40),
+    "logistic": Function(elementary.logistic, 40),
+    "mooncake_elementary": Function(_elementary, 30, ("function",)),
     "integer_pow": Function(_integer_power, 4, ("y",)),
     "pow": Function(_power, 100),
     "round": Function(

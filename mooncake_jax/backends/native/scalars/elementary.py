@@ -80,12 +80,31 @@ def expm1(x: Value) -> Value:
     return (abs(x) < 2.0**-60).where(x, x.block.code.fma(half, _small_expm1(r), half - 0.5) * 2)
 
 
+def _falling(x: Value) -> tuple[Value, Value]:
+    """``exp(-|x|)`` as ``scale * (1 + rest)``. A function and its slope both start here, and so share the work."""
+    last = float((np.finfo(x.dtype).maxexp - 1) * _LN2)  # where the scale becomes zero
+    n, r = reduced(-(abs(x) > last).where(last, abs(x)), _LN2, 2)
+    return _power_of_two(n, x.dtype), _small_expm1(r)
+
+
+def decay(x: Value) -> Value:
+    """``exp(-|x|)``."""
+    scale, rest = _falling(x.args[0] if x.op == "neg" else x)
+    return x.block.code.fma(scale, rest, scale)
+
+
 def tanh(x: Value) -> Value:
-    size = abs(x)
-    n, r = reduced((size > 20).where(20, size) * -2, _LN2, 2)
-    scale = _power_of_two(n, x.dtype)
-    fall = x.block.code.fma(scale, _small_expm1(r), scale - 1)
-    return with_sign_of(fall / (fall + 2), x)
+    scale, rest = _falling(x * 2)
+    return with_sign_of(x.block.code.fma(scale, rest, scale - 1) * (1 / (decay(x * 2) + 1)), x)
+
+
+def logistic(x: Value) -> Value:
+    return (x < 0).where(decay(x), 1) * (1 / (decay(x) + 1))
+
+
+def logistic_slope(x: Value) -> Value:
+    inverse = 1 / (decay(x) + 1)
+    return decay(x) * inverse * inverse
 
 
 def sinh(x: Value) -> Value:

@@ -8,7 +8,7 @@ from scipy import special
 
 from ..code.instructions import F64, Value
 from .circular import tan
-from .elementary import by_precision, exp, library, log, log1p, unless_rare, with_sign_of
+from .elementary import by_precision, decay, library, log, log1p, unless_rare, with_sign_of
 from .polynomials import economised, evaluate, fitted
 
 _PIVOT = 3.5  # `(x - pivot) / (x + pivot)` maps the half line to the range of a fit
@@ -26,23 +26,23 @@ def _flattened_erfc(t: np.ndarray) -> np.ndarray:
     return (x + _PIVOT) * special.erfcx(x)
 
 
-def _upper_tail(size: Value) -> Value:
-    code, x = size.block.code, (size > 28).where(28, size)
-    inverse = 1 / (x + _PIVOT)
-    scaled = evaluate(fitted(_flattened_erfc, by_precision(x, 10, 23)), (x - _PIVOT) * inverse) * inverse
-    square = x * x
-    lost = code.fma(x, x, -square)  # which the exponential would magnify
-    return code.fma(-scaled, lost, scaled) * exp(-square)
+def _upper_tail(x: Value) -> Value:
+    """``erfc(|x|)``."""
+    code, size = x.block.code, (abs(x) > 28).where(28, abs(x))
+    inverse = 1 / (size + _PIVOT)
+    scaled = evaluate(fitted(_flattened_erfc, by_precision(x, 10, 23)), (size - _PIVOT) * inverse) * inverse
+    lost = code.fma(size, size, -(size * size))  # which the exponential would magnify
+    return code.fma(-scaled, lost, scaled) * decay(x * x)
 
 
 def erfc(x: Value) -> Value:
-    tail = _upper_tail(abs(x))
+    tail = _upper_tail(x)
     return x.eq(0).where(1, (x < 0).where(2 - tail, tail))
 
 
 def erf(x: Value) -> Value:
     near = x * evaluate(economised(_erf_term, 0.0, 1.0, by_precision(x, 6, 11)), x * x)
-    return (abs(x) < 1).where(near, with_sign_of(1 - _upper_tail(abs(x)), x))
+    return (abs(x) < 1).where(near, with_sign_of(1 - _upper_tail(x), x))
 
 
 def _inverse_over_argument(w: np.ndarray) -> np.ndarray:
