@@ -120,13 +120,14 @@ NATIVE_LEAST_RECOMPUTED, NATIVE_MOST_RECOMPUTED = 2**18, 8
 # LLVM's time grows faster than the length of a loop's body, in instructions.
 NATIVE_LONGEST_NEST = 3000
 # The instructions in a thread's piece of a loop. With fewer, waking the thread takes longer than the piece.
-NATIVE_CHUNK_WORK = 60_000
+NATIVE_CHUNK_WORK = 25_000
 # What all the workers of one loop may have of their own, unless they are only two.
 NATIVE_WORKERS_BYTES = 2**26
 # A block of a product's right operand: under half of a core's second-level cache. Cores with
 # 512-bit vectors have twice as much.
 NATIVE_BLOCK_BYTES = 200_000
 NATIVE_TILE_QUERIES = 64  # of attention, under a mask that skips scores; twice as many without
+NATIVE_LEAST_MAPPED = 2**22  # bytes of a buffer that the allocator may map afresh for each call
 # In nanoseconds for each call, the least estimated gain that is worth compiling a kernel for.
 NATIVE_LEAST_GAIN: float = 5000
 # Larger matrices go to LAPACK: the side of one alone, and of one in a long batch. Longer rows go to XLA's sort.

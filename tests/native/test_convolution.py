@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fuzz.guarded import WIDTHS, run_guarded
-from mooncake_jax.backends.native.arrays import winograd
+from mooncake_jax.backends.native.layers import winograd
 from mooncake_jax.numerics.geometry import ROLES, Axis, Geometry
 from mooncake_jax.ops.convolution import Contraction
 

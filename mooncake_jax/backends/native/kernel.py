@@ -11,25 +11,25 @@ import jax
 import numpy as np
 from jax.interpreters import mlir
 
-from ... import _compat
+from ... import _compat, tuning
 from ...ir.program import Program
 from ...target import Target
 from . import costs
-from .arrays import convolution, indexing, moves, products, reductions  # noqa: F401  (they register their translations)
+from .arrays import indexing, moves, products, reductions  # noqa: F401  (they register their translations)
 from .arrays.nodes import Formula, Input, Node
 from .arrays.plans import row_major_lane, shaped_for
 from .arrays.translation import TRANSLATIONS, translate, type_of
-from .code.buffers import ALIGNMENT
+from .code.buffers import ALIGNMENT, round_up
 from .code.builder import Code
 from .code.instructions import printed, remove_dead, walk
 from .code.llvm import Module
 from .emit import control  # noqa: F401
 from .emit.bodies import Body
 from .emit.memory import Memory
-from .runtime import compiler
+from .layers import convolution  # noqa: F401
+from .runtime import compiler, ffi
 
 BASIC_OPS = frozenset(TRANSLATIONS)
-_LEAST_HUGE = 2**22  # bytes of a buffer for which to ask for huge pages
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,7 +49,9 @@ class Kernel:
 
     @functools.cached_property
     def text(self) -> str:
-        return Module(self.code.root, len(self.out_avals), self.scratch_margin).text
+        # In whole huge pages, which marking a part of one as free would split.
+        borrowed = round_up(self.scratch_size, ffi.HUGE_PAGE) if _is_mapped_afresh(self.scratch_size) else 0
+        return Module(self.code.root, len(self.out_avals), self.scratch_margin, borrowed).text
 
     def compiled(self) -> str:
         """The name of its target."""
@@ -70,19 +72,21 @@ def generate(program: Program, target: Target) -> Kernel:
     inputs = [Input(*type_of(var), row_major_lane(var.aval.shape)) for var in program.inputs]
     args = [memory.external("argument", number, x.shape, x.dtype) for number, x in enumerate(inputs)]
     results = [memory.external("result", number, *type_of(atom)) for number, atom in enumerate(program.outputs)]
-    fresh = [memory.scratch.pointer, *(result.pointer for result in results)]
-    advice = [code.here("huge_pages", (pointer,)) for pointer in fresh]
+    for result in results:
+        if _is_mapped_afresh(size := math.prod(result.shape) * result.dtype.itemsize):
+            code.here("huge_pages", (result.pointer,), detail=size)
     with shaped_for(vector_bits, costs.is_network(program)):
         Body(inputs, translate(program, [*map(_laid_out, inputs)])).emit(memory, args, results)
-    for each, size in zip(advice, [memory.scratch.size, *(math.prod(x.shape) * x.dtype.itemsize for x in results)]):
-        each.detail = size
-        if size < _LEAST_HUGE or sys.platform != "linux":
-            code.root.instructions.remove(each)
     remove_dead(code.root)
     scratch = memory.scratch
     return Kernel(
         code, vector_bits, program.out_avals, memory.constants, scratch.size, scratch.margin, memory.keepalive
     )
+
+
+def _is_mapped_afresh(size: int) -> bool:
+    """Whether each call would pay for the pages of a buffer of this size, and the runtime knows a remedy."""
+    return size >= tuning.NATIVE_LEAST_MAPPED and sys.platform == "linux"
 
 
 def _laid_out(x: Node) -> Node:

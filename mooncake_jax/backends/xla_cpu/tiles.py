@@ -155,7 +155,11 @@ def _bands(queries: int, keys: int, skipped: bool | Window, height: int = 0) -> 
     runs = math.ceil(queries / ((height or tuning.TILE_QUERIES) * (1 if skipped else 2)))
     height = math.ceil(queries / runs)
     even = queries - queries % height
-    step = math.ceil(runs / tuning.TILE_MOST_WIDTHS) * height if causal else even
+    step = (
+        math.ceil(runs / min(tuning.TILE_MOST_WIDTHS, math.ceil(queries / tuning.TILE_QUERIES))) * height
+        if causal
+        else even
+    )
     bands = [range(top, min(top + step, even), height) for top in range(0, even, step)]
     if even < queries:
         bands.append(range(even, queries, queries - even))

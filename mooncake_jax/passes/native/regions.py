@@ -7,6 +7,7 @@ a region and come back.
 
 import collections
 import dataclasses
+import gc
 import traceback
 import warnings
 from collections.abc import Collection, Sequence
@@ -37,6 +38,8 @@ class Region:
 
 def with_regions_compiled(program: Program, target: Target) -> Program:
     """A fault of the generator's must not cost the user a program that XLA can run."""
+    was_collecting = gc.isenabled()
+    gc.disable()  # the generator makes millions of objects and frees none, so collecting would add a third to its time
     try:
         return Partition(target)(program)
     except Exception as error:
@@ -47,6 +50,9 @@ def with_regions_compiled(program: Program, target: Target) -> Program:
             stacklevel=2,
         )
         return program
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 class Partition:

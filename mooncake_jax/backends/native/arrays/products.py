@@ -3,17 +3,19 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from .... import tuning
 from ....ir.program import Op
 from ..code.indices import Place
 from ..code.instructions import Value
 from ..scalars import arithmetic
-from .moves import rearranged, transposed
+from .moves import rearranged, reshaped, transposed
 from .nodes import Input, Node, Product, Read
 from .plans import Plan, is_tiny, plan_for
-from .reductions import reduced
+from .reductions import reduced, summed
 from .translation import translates, type_of
 
 _MOST_WRITTEN_OUT = 8  # terms
@@ -21,8 +23,8 @@ _MOST_WRITTEN_OUT = 8  # terms
 
 @translates("dot_general")
 def _dot_general(op: Op, left: Node, right: Node) -> Node:
-    summed, batch = op.params["dimension_numbers"]
-    pairs = sorted(zip(*summed), key=lambda pair: (pair[1] == right.plan.lane, pair[0] == left.plan.lane))
+    contracted, batch = op.params["dimension_numbers"]
+    pairs = sorted(zip(*contracted), key=lambda pair: (pair[1] == right.plan.lane, pair[0] == left.plan.lane))
     terms = [[pair[side] for pair in pairs] for side in (0, 1)]
     own = [[a for a in range(len(x.shape)) if a not in (*terms[s], *batch[s])] for s, x in enumerate((left, right))]
     left, right = transposed(left, [*batch[0], *own[0], *terms[0]]), transposed(right, [*batch[1], *terms[1], *own[1]])
@@ -70,7 +72,24 @@ def _in_tiles(left: Node, right: Node, batch: int, terms: int, dtype: np.dtype) 
         )
         shape = (*found.shape[:batch], *found.shape[batch + 1 :])
         return rearranged(found, shape, [*range(batch), None, *range(batch, len(shape))])  # type: ignore[return-value]
-    return Product(left, right, batch, terms, dtype)
+    return _in_parts(left, right, batch, terms, dtype) or Product(left, right, batch, terms, dtype)
+
+
+def _in_parts(left: Node, right: Node, batch: int, terms: int, dtype: np.dtype) -> Any:
+    """A small result of many terms would leave threads idle. So parts of the sum become a batch, and are added after."""
+    first, depth = len(left.shape) - terms, math.prod(left.shape[-terms:])
+    size = math.prod(left.shape[:first]) * math.prod(right.shape[batch + terms :])
+    most = min(16, depth // 256, 2**18 // size, size * depth // (16 * tuning.NATIVE_CHUNK_WORK))
+    count = max((n for n in range(2, most + 1) if left.shape[first] % n == 0), key=lambda n: (n % 2 == 0, n), default=1)
+    is_wide = math.prod(left.shape[batch:first]) <= 32 and right.shape[-1] >= 256  # threads share its columns
+    if count == 1 or is_wide or math.prod(left.shape[:batch]) >= 8:
+        return None
+
+    def parts(x: Node, axis: int) -> Node:
+        x = reshaped(x, (*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :]))
+        return transposed(x, [axis, *(other for other in range(len(x.shape)) if other != axis)])
+
+    return summed(Product(parts(left, first), parts(right, batch), batch + 1, terms, dtype))
 
 
 def _note_use(right: Node, is_turned: bool) -> None:
@@ -85,7 +104,7 @@ def _note_use(right: Node, is_turned: bool) -> None:
 def _as_sum(left: Node, right: Node, batch: int, terms: int, dtype: np.dtype) -> Node:
     first, domain = len(left.shape) - terms, (*left.shape, *right.shape[batch + terms :])
     axes: list[Sequence[int]] = [range(len(left.shape)), [*range(batch), *range(first, len(domain))]]
-    kept, summed = [*range(first), *range(first + terms, len(domain))], domain[first : first + terms]
+    kept, extents = [*range(first), *range(first + terms, len(domain))], domain[first : first + terms]
     shape = tuple(domain[axis] for axis in kept)
 
     def term(read: Read, place: Place) -> Value:
@@ -95,11 +114,11 @@ def _as_sum(left: Node, right: Node, batch: int, terms: int, dtype: np.dtype) ->
     # The vectors run as they do in the largest of the three arrays.
     arrays = [(right.plan, axes[1]), (left.plan, axes[0]), (plan_for(shape), kept)]
     plan, where = max(arrays, key=lambda array: (array[0].lane is not None, math.prod(array[0].shape)))
-    if is_tiny(shape) and is_tiny(summed) and math.prod(summed) <= 16:
+    if is_tiny(shape) and is_tiny(extents) and math.prod(extents) <= 16:
         whole = Plan(domain, ())
     elif plan.lane is None:
         whole = plan_for(domain)
-    elif where[plan.lane] in kept and math.prod(summed) <= _MOST_WRITTEN_OUT:
+    elif where[plan.lane] in kept and math.prod(extents) <= _MOST_WRITTEN_OUT:
         outer = plan_for(shape, kept.index(where[plan.lane]))
         loops = tuple(kept[axis] for axis in outer.loops)
         whole = Plan(domain, loops, loops[-1] if loops else None)

@@ -67,3 +67,8 @@ def _reduce(op: Op, x: Node) -> Node:
     while not kept and (isinstance(x, Flattened) or x.is_whole_view):  # the order makes no difference
         x = x.sources[0]
     return reduced(op.name, x.plan, kept, x.dtype, [x], lambda read, place: read(x, place))
+
+
+def summed(x: Node) -> Node:
+    """Over the first axis."""
+    return reduced("reduce_sum", x.plan, list(range(1, len(x.shape))), x.dtype, [x], lambda read, place: read(x, place))

@@ -181,16 +181,3 @@ class Buffer:
             assert value.dtype == I64
             pointer = self.code.pure("offset", (pointer, value), POINTER, times)
         return pointer, total.constant if terms_of(total) else total
-
-
-def prefetch(value: Value) -> None:
-    """Start to fetch whatever computing the scalar ``value`` would load."""
-    seen, pending = {value}, [value]
-    while pending:
-        value = pending.pop()
-        if value.op == "load":
-            value.block.code.here("prefetch", value.args[:1], detail=value.detail)
-        else:
-            fresh = [arg for arg in value.args if arg not in seen]
-            seen.update(fresh)
-            pending += fresh

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .instructions import BOOL, I64, Block, Value
+from .instructions import BOOL, I64, Block, Function, Value
 
 _COMPARISONS = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne}
 _ON_INTEGERS: dict[str, Callable[..., Any]] = {
@@ -177,6 +177,9 @@ class Code:
     def loop(self, start: Any, stop: Any, bounds: tuple[int, int] | None = None) -> Iterator[Value]:
         """Gives the counter, which must stay within ``bounds``, both included."""
         ends = [end if type(end) is Value else self.constant(end, I64) for end in (start, stop)]
+        if ends[0].op == ends[1].op == "const" and ends[1].detail == ends[0].detail + 1:
+            yield ends[0]
+            return
         with self.nested() as block:
             counter = Value("counter", (), I64, 1, None, block, next(self._numbers))
             counter.bounds = bounds or (start, stop - 1)
@@ -197,6 +200,21 @@ class Code:
         self.here("parallel", (counter, worker, *ends)).blocks = [block]
 
     @contextlib.contextmanager
+    def function(self, dtypes: Sequence[np.dtype]) -> Iterator[Function]:
+        """Code that can be called from many places. It reads nothing from outside but its parameters."""
+        outer, self._known = (self.root, self._known), {}
+        with self.nested(is_fence=True) as self.root:
+            yield Function(
+                self.root, [Value("counter", (), x, 1, None, self.root, next(self._numbers)) for x in dtypes]
+            )
+        self.root, self._known = outer
+
+    def call(self, function: Function, args: Sequence[Value]) -> None:
+        """The first call holds the function's block."""
+        self.here("called", args, detail=function).blocks = [] if function.is_called else [function.block]
+        function.is_called = True
+
+    @contextlib.contextmanager
     def repeat(self) -> Iterator[Callable[[Value], Any]]:
         """An endless loop. Gives the function that leaves it unless its argument is true."""
         with self.nested() as block:
@@ -205,7 +223,10 @@ class Code:
 
     def switch(self, index: Value, cases: Sequence[Block]) -> None:
         """Run one of the blocks, which were written with ``nested``: the last, for an index that is out of range."""
-        self.here("switch", (index.to(I64),)).blocks = cases
+        if len(cases) == 1:
+            self.block.instructions += cases[0].instructions
+        else:
+            self.here("switch", (index.to(I64),)).blocks = cases
 
     def pinned(self, value: Value, bounds: tuple[int, int]) -> Value:
         """An integer that has these bounds in the current block, which nothing computed from it can then leave."""

@@ -6,6 +6,7 @@ So an instruction may run where its result is not needed, which is what lets a `
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ POINTER = np.dtype("V8")
 
 # These do something, where all other instructions only give a value. Those from `for` on hold blocks.
 STATEMENTS = frozenset(
-    {"store", "scatter", "prefetch", "huge_pages", "leave", "host", "for", "repeat", "switch", "parallel"}
+    {"store", "scatter", "huge_pages", "leave", "host", "for", "repeat", "switch", "parallel", "called"}
 )
 
 
@@ -30,6 +31,16 @@ class Block:
         self.instructions: list[Value] = []
         self.depth: int = 0 if parent is None else parent.depth + 1
         self.fence: Block = self if is_fence or parent is None else parent.fence
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Function:
+    block: Block
+    parameters: Sequence[Value]
+    is_called: bool = False
+
+    def __repr__(self) -> str:
+        return f"function of {', '.join(f'v{value.number}' for value in self.parameters)}"
 
 
 def _binary(op: str, is_reflected: bool = False) -> Any:
@@ -85,12 +96,16 @@ class Value:
         return self.op == "const" and self.detail == number
 
 
-def walk(block: Block) -> Iterator[Value]:
-    """Every instruction at any depth, a statement before what it holds."""
-    for value in block.instructions:
-        yield value
-        for inner in value.blocks:
-            yield from walk(inner)
+def blocks_in(root: Block) -> list[Block]:
+    found = [root]
+    for block in found:
+        found += [inner for value in block.instructions if value.blocks for inner in value.blocks]
+    return found
+
+
+def walk(root: Block) -> list[Value]:
+    """Every instruction, at any depth."""
+    return [value for block in blocks_in(root) for value in block.instructions]
 
 
 def remove_dead(root: Block) -> None:
@@ -109,7 +124,7 @@ def remove_dead(root: Block) -> None:
             if needed not in live:
                 live.add(needed)
                 pending.append(needed)
-    for block in [root, *(inner for value in walk(root) for inner in value.blocks)]:
+    for block in blocks_in(root):
         block.instructions = [value for value in block.instructions if value in live]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .instructions import BOOL, POINTER, Block, Value, walk
+from .instructions import BOOL, POINTER, Block, Function, Value, walk
 
 # By op: for floats, for signed integers, and for the rest.
 _BINARY = {
@@ -25,7 +25,6 @@ _INTRINSICS = {
     **{"abs": ("fabs", "abs", ""), "ctlz": ("", "ctlz", "ctlz")},
 }
 _KINDS = {"f": 0, "i": 1, "u": 2, "b": 2}
-_ENTRY = "@kernel(ptr %frame)"
 
 
 @functools.cache
@@ -54,13 +53,24 @@ def _literal(value: Value) -> str:
 class Module:
     """``text`` defines ``ptr @kernel(ptr %frame)``, which returns null or an error. It calls on ``runtime/ffi.py``."""
 
-    def __init__(self, root: Block, scratch_result: int, scratch_margin: int) -> None:
-        self.scratch = scratch_result, scratch_margin
+    def __init__(self, root: Block, scratch: int, margin: int, borrowed: int) -> None:
+        """``scratch`` is the number of that result. ``borrowed`` is its size, if the runtime is to stand in for it."""
+        self.margin = margin
         self.tasks: dict[tuple[str, ...], str] = {}
+        self.functions: dict[Function, str] = {}
         self.definitions: dict[str, str] = {}
-        kernel = _Function(self)
-        kernel.block(root)
-        kernel.define(f"ptr {_ENTRY}", "ret ptr null")
+        body, kernel = _Function(self), _Function(self)
+        body.block(root)
+        body.define("ptr @body(ptr %frame, ptr %scratch)", "ret ptr null")
+        given = used = "ptr " + kernel._let(f"call ptr @result(ptr %frame, i64 {scratch})")
+        if borrowed:
+            used = "ptr " + kernel._let(kernel._call("ptr", "mooncake_borrow", [given, f"i64 {borrowed}"]))
+        error = kernel._let(f"call ptr @body(ptr %frame, {used})")
+        if borrowed:
+            kernel._lines.append(kernel._call("void", "mooncake_give_back", [given, used, f"i64 {borrowed}"]))
+        kernel.define("ptr @kernel(ptr %frame)", f"ret ptr {error}")
+        # A processor's own tuning may add a second scheduler, which takes a tenth of the time and gains nothing.
+        self.definitions["#0"] = 'attributes #0 = {"tune-cpu"="generic"}'
         self.text = "\n".join(self.definitions.values())
 
 
@@ -74,7 +84,7 @@ class _Function:
         self._exits: list[str] = []  # of the enclosing `repeat`s
 
     def define(self, head: str, last: str) -> None:
-        lines = [f"define internal {head} nounwind {{", *self._slots, *self._lines, last, "}"]
+        lines = [f"define internal {head} nounwind #0 {{", *self._slots, *self._lines, last, "}"]
         self._module.definitions[head] = "\n".join(lines)
 
     def name(self, value: Value) -> str:
@@ -210,8 +220,7 @@ class _Function:
         return f"call ptr @result(ptr %frame, i64 {value.detail})"
 
     def _scratch(self, value: Value) -> str:
-        number, margin = self._module.scratch
-        return f"getelementptr i8, ptr {self._let(f'call ptr @result(ptr %frame, i64 {number})')}, i64 {margin}"
+        return f"getelementptr i8, ptr %scratch, i64 {self._module.margin}"
 
     def _offset(self, value: Value, pointer: Value, count: Value) -> str:
         steps = self.name(count)
@@ -263,10 +272,6 @@ class _Function:
 
     _gather, _scatter = _load, _store
 
-    def _prefetch(self, value: Value, pointer: Value) -> str:
-        """For reading, into the second-level cache."""
-        return self._call("void", "llvm.prefetch.p0", [self._displaced(value, pointer), "i32 0", "i32 2", "i32 1"])
-
     def _huge_pages(self, value: Value, pointer: Value) -> str:
         return self._call("void", "mooncake_huge_pages", [self.typed(pointer), f"i64 {value.detail}"])
 
@@ -314,7 +319,7 @@ class _Function:
 
     def _parallel(self, value: Value, counter: Value, worker: Value, count: Value, workers: Value) -> None:
         """The body becomes a function, which gets what it reads from outside in a record. Equal bodies share one."""
-        inner = list(walk(value.blocks[0]))
+        inner = walk(value.blocks[0])
         own = {counter, worker, *inner, *(each.args[0] for each in inner if each.op == "for")}
         read = dict.fromkeys(arg for each in inner for arg in each.args if arg not in own)
         outer, task = [x for x in read if self.name(x)[0] == "%"], _Function(self._module)
@@ -333,7 +338,17 @@ class _Function:
         )
         task.define(f"void {name}{parameters}", "ret void")
         args = ["ptr %frame", f"ptr {name}", f"ptr {slot}", self.typed(count), self.typed(workers)]
-        self._lines.append(self._call("void", "mooncake_parallel", args))
+        alone = f"call void {name}(ptr {slot}, i64 0, i64 0)"
+        self._lines.append(alone if count.is_constant(1) else self._call("void", "mooncake_parallel", args))
+
+    def _called(self, value: Value, *args: Value) -> str:
+        function, names = value.detail, self._module.functions
+        if function not in names:
+            names[function], callee = f"@function{len(names)}", _Function(self._module)
+            parameters = ", ".join(["ptr %frame", *map(callee.typed, function.parameters)])
+            callee.block(function.block)
+            callee.define(f"void {names[function]}({parameters}) noinline", "ret void")
+        return f"call void {names[function]}({', '.join(['ptr %frame', *map(self.typed, args)])})"
 
     def _host(self, value: Value, key: Value, data: Value) -> None:
         error = self._let(self._call("ptr", "mooncake_host", ["ptr %frame", self.typed(key), self.typed(data)]))

@@ -5,9 +5,6 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-import os
-
-E = lambda k, d: int(os.environ.get(k, d))
 from collections.abc import Sequence
 
 from .... import tuning
@@ -90,18 +87,16 @@ class Blocking:
         height, width = _tile(math.prod(rows), math.prod(columns), 32 if code.vector_bits == 512 else 16)
         depth = sum(math.prod(each.terms) for each in products)
         # A block of the right operand stays in the cache, and is copied only once if it can have all the terms.
-        room = E("BB", tuning.NATIVE_BLOCK_BYTES) * code.vector_bits // 256 // vector
-        is_whole = depth * min(math.prod(columns), E("WV", 12)) <= room
-        most_terms = (
-            depth if is_whole else max(lanes, min(E("KC", 128) * code.vector_bits // 256, room // 32) // len(products))
-        )
+        room = tuning.NATIVE_BLOCK_BYTES * code.vector_bits // 256 // vector
+        is_whole = depth * min(math.prod(columns), 12) <= room
+        most_terms = depth if is_whole else max(lanes, min(192 * code.vector_bits // 256, room // 32) // len(products))
         terms = [Boxes.of(each.terms, most_terms, lanes) for each in products]
         across, unit = min(room // sum(each.size for each in terms), 32), math.lcm(width, span)
         column_boxes = Boxes.of(columns, max(across // unit, 1) * unit, unit)
         work = math.prod(batch) * math.prod(rows) * math.prod(columns) * depth
         if column_boxes.count * math.prod(batch) == 1 and math.prod(rows) <= 32 and work > 4 * tuning.NATIVE_CHUNK_WORK:
             column_boxes = Boxes.of(columns, max(math.prod(columns) // 2, unit), unit)
-        row_boxes = Boxes.of(rows, E("MW", 48) if is_whole else E("MC", 192), height)
+        row_boxes = Boxes.of(rows, 96 if is_whole else 192, height)
         wanted = min(16, work // tuning.NATIVE_CHUNK_WORK) // (column_boxes.count * math.prod(batch))
         groups = max(1, wanted, math.prod(rows) // 1024) if is_whole else row_boxes.count
         return Blocking(

@@ -6,7 +6,7 @@ home. Any other has two, which change places after each step.
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,12 @@ import numpy as np
 from ....ir.loops import Loop
 from ....ir.program import Op, Program, Var
 from ..arrays.nodes import Control, Copy, Formula, Input, Node, Packed, Result, along, writable
-from ..arrays.plans import is_tiny, plan_for
+from ..arrays.plans import is_tiny, plan_for, shaping
 from ..arrays.translation import filled, scalar, translate, translates, type_of
 from ..code.buffers import Buffer
 from ..code.indices import position
 from ..code.instructions import BYTE, I64, Value
-from ..costs import has_callbacks, work
+from ..costs import has_callbacks, programs_in, work
 from ..runtime.callbacks import Callback
 from .bodies import Body
 from .memory import Array, Memory, Registers, Span
@@ -86,31 +86,54 @@ def _for_products(loop: Loop, x: Node, inner: Input, var: Var) -> Node:
     return x if found is x.as_given else found
 
 
-def _has_rows(x: Node) -> bool:
-    """Whether a loop can take the rows of ``x`` from where it lies."""
+def with_rows(x: Node) -> Node:
+    """``x``, where a loop can take its rows from."""
+    x = x.as_given
     is_strided = viewed(x) is not x and (x.plan.lane != 0 or is_tiny(x.shape[1:]))
-    return x.size == 0 or is_strided or not (x.is_tiny or isinstance(x, Formula))
+    return x if x.size == 0 or is_strided or not (x.is_tiny or isinstance(x, Formula)) else Copy(x, is_stacked=True)
 
 
-class _Holder(Control):
-    """An operand that is a view reaches the bodies as one."""
+class Holder(Control):
+    """An operand that is a view reaches the bodies as one. Those with the same ``key`` do the same to their operands."""
 
-    def __init__(self, operands: Sequence[Node]) -> None:
-        self._operands = operands
+    def __init__(self, operands: Sequence[Node], key: Hashable = None) -> None:
+        self._operands, self.key = operands, key
         super().__init__([*map(viewed, operands)])
 
-    def seen(self, memory: Memory, arrays: Sequence[Array]) -> list[Any]:
-        each = zip(self._operands, self.sources, arrays)
-        return [array if x is base else as_buffer(x, {base: array}, Reader(memory.code, {})) for x, base, array in each]
+    def emit(self, memory: Memory, operands: Sequence[Any], destinations: Sequence[Any]) -> list[Held]:
+        each = zip(self._operands, self.sources, operands)
+        arrays = [
+            array if x is base else as_buffer(x, {base: array}, Reader(memory.code, {})) for x, base, array in each
+        ]
+        is_plain = all(isinstance(x, (Buffer, Registers)) for x in arrays) and all(x.is_placeable for x in self.results)
+        if self.key is None or memory.is_shared or not is_plain:
+            return self.write(memory, arrays, destinations)
+        held = [
+            memory.allocate(x.plan, x.dtype) if at is None else (at, None) for x, at in zip(self.results, destinations)
+        ]
+        write = lambda given: self.write(memory, given[: len(arrays)], given[len(arrays) :])
+        memory.once_for(
+            (self.key, *(x.lane for x in self._operands)), [*arrays, *(buffer for buffer, _ in held)], write
+        )
+        return [(buffer.written(), [span] if span else []) for buffer, span in held]
+
+    def write(self, memory: Memory, operands: Sequence[Any], destinations: Sequence[Any]) -> list[Held]:
+        raise NotImplementedError
 
 
-class _Loop(_Holder):
+def _key_for(op: Op) -> Hashable:
+    """Equal layers of a network share the code of what is long enough to be worth a call."""
+    programs = programs_in(op)
+    is_long = shaping().is_network and sum(map(work, programs)) >= 2**16 and not any(map(has_callbacks, programs))
+    return (op.name, *programs, op.params.get("reverse"), *(var.aval for var in op.outputs)) if is_long else None
+
+
+class _Loop(Holder):
     def __init__(self, op: Op, operands: Sequence[Node]) -> None:
         loop: Loop = op.params["loop"]
         self._loop, self._is_reversed = loop, op.params.get("reverse", False)
         consts, carry, xs = loop.split(operands)
-        xs = [x.as_given for x in xs]
-        xs = [x if _has_rows(x) else Copy(x, is_stacked=True) for x in xs]
+        xs = [*map(with_rows, xs)]
         lanes = [*(x.lane for x in (*consts, *carry)), *(x.lane - 1 if x.lane else None for x in xs)]
         self._body = body_of(loop.body, lanes)
         laid_out = [*map(functools.partial(_for_products, loop), consts, self._body.inputs, loop.body.inputs)]
@@ -122,16 +145,16 @@ class _Loop(_Holder):
             k: at for k, at in enumerate(loop.carried) if not carry[k].is_tiny and self._body.origin(k) == at
         }
         starts = [x if x.is_tiny else writable(x, True) if k in self._homes else Copy(x) for k, x in enumerate(carry)]
-        super().__init__([*consts, *starts, *xs])
+        super().__init__([*consts, *starts, *xs], _key_for(op))
         for number, (var, start) in enumerate(zip(op.outputs, starts)):
             result = Result(self, *type_of(var), start.lane)
             result.base = start if number in self._homes else None
         for var, row in zip(op.outputs[len(carry) :], self._body.outputs[len(carry) :]):
             Result(self, *type_of(var), None if row.is_tiny else row.plan.lane + 1).is_placeable = True
 
-    def emit(self, memory: Memory, operands: Sequence[Any], destinations: Sequence[Any]) -> list[Held]:
+    def write(self, memory: Memory, operands: Sequence[Any], destinations: Sequence[Any]) -> list[Held]:
         code, loop, count = memory.code, self._loop, self._loop.carry_count
-        consts, starts, xs = loop.split(self.seen(memory, operands))
+        consts, starts, xs = loop.split(operands)
         slots = [self._slot(memory, number, start) for number, start in enumerate(starts)]
         stacks = [*map(lambda *each: self._stack(memory, *each), range(count, len(self.results)), destinations[count:])]
 
@@ -190,7 +213,7 @@ def _loop(op: Op, *operands: Node) -> Sequence[Node]:
     return _Loop(op, operands).results
 
 
-class _Branches(_Holder):
+class _Branches(Holder):
     def __init__(self, op: Op, index: Node, operands: Sequence[Node]) -> None:
         self._bodies = [body_of(program, [x.lane for x in operands]) for program in op.params["programs"]]
         self._homes: dict[int, int] = {}
@@ -199,14 +222,14 @@ class _Branches(_Holder):
             if (home := next((at for at in origins if at not in (None, *self._homes.values())), None)) is not None:
                 self._homes[number] = home
         operands = [writable(x, True) if at in self._homes.values() else x for at, x in enumerate(operands)]
-        super().__init__([index, *operands])
+        super().__init__([index, *operands], _key_for(op))
         for number, var in enumerate(op.outputs):
             base = operands[self._homes[number]] if number in self._homes else None
             result = Result(self, *type_of(var), None if base is None else base.lane)
             result.base, result.is_placeable = base, base is None and not result.is_tiny
 
-    def emit(self, memory: Memory, operands: Sequence[Any], destinations: Sequence[Any]) -> list[Held]:
-        code, (index, *args) = memory.code, self.seen(memory, operands)
+    def write(self, memory: Memory, operands: Sequence[Any], destinations: Sequence[Any]) -> list[Held]:
+        code, (index, *args) = memory.code, operands
         chosen, blocks = index.load(()), []
         places = [self._place(memory, args, *each) for each in enumerate(destinations)]
         written = [x if isinstance(x, Buffer) and k not in self._homes else None for k, (x, _) in enumerate(places)]

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,11 +14,11 @@ import numpy as np
 
 from .... import tuning
 from ..arrays.nodes import Constant
-from ..arrays.plans import Plan, Shape
+from ..arrays.plans import Plan, Shape, shaping
 from ..code.buffers import Buffer, Scratch, round_up, strides_for
 from ..code.builder import Code
 from ..code.indices import Place, Position, bounds, is_below, position
-from ..code.instructions import I64, POINTER, Value
+from ..code.instructions import I64, POINTER, Function, Value
 
 Span = tuple[int, int]
 
@@ -62,6 +62,7 @@ class Memory:
         self.constants: list[Any] = []
         self.keepalive: list[Any] = []
         self._argument_count = argument_count
+        self._functions: dict[Hashable, tuple[Function, Scratch]] = {}
         self._numbers: dict[int, int] = {}  # of the constants, by identity
 
     def external(self, kind: str, number: int, shape: Shape, dtype: np.dtype) -> Buffer:
@@ -106,6 +107,11 @@ class Memory:
         for span in spans:
             self.scratch.give_back(span)
 
+    @property
+    def is_apart(self) -> bool:
+        """Whether even a loop for one thread becomes a function, which the equal layers of a network then share."""
+        return shaping().is_network and not self.is_shared
+
     def chunks(self, steps: int, work: int, most: int = 64) -> int:
         """Into how many pieces to cut a loop for threads. Its size alone decides, so that sums do not vary."""
         wanted = 1 if self.is_shared else min(most, steps, steps * work // tuning.NATIVE_CHUNK_WORK)
@@ -127,12 +133,36 @@ class Memory:
         base.op, base.args, base.detail = "offset", (outer.pointer, code.constant(span[0] + inner.margin, I64)), 1
         stride.args = (code.constant(inner.size, I64),)
 
+    def once_for(self, key: Hashable, arrays: Sequence[Array], write: Callable[[list[Any]], Any]) -> None:
+        """``write(arrays)``, as a function that is written only once for this key and these layouts."""
+        code, outer = self.code, self.scratch
+        parts = [[x.address] if isinstance(x, Buffer) else [*x.elements.values()] for x in arrays]
+        key = key, *((x.room, x.strides) if isinstance(x, Buffer) else None for x in arrays)
+        if key not in self._functions:
+            with code.function([POINTER, *(value.dtype for part in parts for value in part)]) as function:
+                given = iter(function.parameters)
+                self.scratch = Scratch(next(given))
+                write(
+                    [
+                        x.written(pointer=next(given), start=0, scratch=None)
+                        if isinstance(x, Buffer)
+                        else Registers.of(code, x.shape, x.dtype, lambda _: next(given))
+                        for x in arrays
+                    ]
+                )
+            self._functions[key], self.scratch = (function, self.scratch), outer
+        function, inner = self._functions[key]
+        outer.give_back(span := outer.take(max(1, inner.size)))
+        base = code.pure("offset", (outer.pointer, code.constant(span[0] + inner.margin, I64)), POINTER, 1)
+        code.call(function, [base, *itertools.chain(*parts)])
+
     @contextlib.contextmanager
     def tasks(self, count: int, work: int) -> Iterator[Position]:
         """A loop of independent steps, which threads share if there is enough of it. ``work`` is that of one step."""
         code, chunks = self.code, self.chunks(count, work, 256)
         each = -(-count // chunks)
         with contextlib.ExitStack() as loops:
-            start = loops.enter_context(self.in_parallel(chunks)) * each if chunks > 1 else code.constant(0, I64)
+            chunk = loops.enter_context(self.in_parallel(chunks)) if chunks > 1 or (self.is_apart and count == 1) else 0
+            start = chunk * each if chunks > 1 else code.constant(0, I64)
             stop = code.apply("min", start + each, count)
             yield position(loops.enter_context(code.loop(start, stop, (0, count - 1))))

@@ -135,7 +135,7 @@ class Nest:
         self._level([])
 
     def emit_shared(self, memory: Memory, cuts: Sequence[Cut]) -> None:
-        if not cuts:
+        if not cuts and not (self._counts and memory.is_apart):
             return self.emit()
         code, grid = self._code, tuple(count for count, _ in cuts)
         with memory.in_parallel(math.prod(grid)) as number:
@@ -207,4 +207,6 @@ def write_all(memory: Memory, buffer: Buffer, element: Callable[[Place], Value],
 def fill(memory: Memory, buffer: Buffer, value: Value) -> None:
     """The padding too, so that it takes a single loop."""
     size = math.prod(buffer.room)
-    write_all(memory, buffer.written(shape=(size,), room=(size,), strides=(1,)), lambda _: value, 4)
+    is_in_one_piece = buffer.offset(tuple(side - 1 for side in buffer.room)) == size - 1
+    whole = buffer.written(shape=(size,), room=(size,), strides=(1,)) if is_in_one_piece else buffer
+    write_all(memory, whole, lambda _: value, 4)

@@ -16,11 +16,11 @@ from typing import Any
 
 from ..arrays.nodes import Node, Product
 from ..arrays.plans import Plan, Shape
-from ..code.buffers import Buffer, prefetch, round_up, strides_for
-from ..code.indices import Place, Position, bounds, clamped, divided, position, unravelled, value_of
+from ..code.buffers import Buffer, round_up, strides_for
+from ..code.indices import Place, Position, bounds, clamped, position, unravelled, value_of
 from ..code.instructions import Value
 from ..scalars.arithmetic import convert
-from .blocks import Blocking, Boxes, E
+from .blocks import Blocking, Boxes
 from .memory import Array, Memory
 from .nests import Nest, Reader, Store
 from .panels import Panels
@@ -45,8 +45,7 @@ def emit_products(
         stop = code.apply("min", value_of(code, group * rounds + rounds), blocking.rows.count)
         with code.loop(value_of(code, group * rounds), stop, (0, blocking.rows.count - 1)) as row_box:
             rows = blocking.rows.corner(code, position(row_box))
-            following = blocking.rows.corner(code, position(row_box) + 1)
-            results = {each: block.multiplied(rows, following) for each, block in zip(products, blocks)}
+            results = {each: block.multiplied(rows) for each, block in zip(products, blocks)}
             ranges = [*_ranges(code, _single(blocking.batch), batch), *_ranges(code, blocking.rows, rows)]
             *outer, last = _ranges(code, blocking.columns, columns)
             epilogue(results, [*ranges, *outer, _in_vectors(last, blocking.span)], task)
@@ -226,7 +225,7 @@ class _Block:
         element = lambda read, place: convert(read(left, tuple(map(sum, zip(corner, place)))), buffer.dtype)
         Nest(code, plan, [Store(plan, element, buffer)], lambda: Reader(code, self._arrays)).emit(ranges)
 
-    def multiplied(self, rows: Sequence[Position], following: Sequence[Position]) -> Buffer:
+    def multiplied(self, rows: Sequence[Position]) -> Buffer:
         code, blocking, node = self._code, self._blocking, self._node
         with code.loop(0, self._terms.count) as number:
             terms = self._terms.corner(code, position(number))
@@ -236,52 +235,14 @@ class _Block:
             ]
             tiles = [(count + (side - 1)) / side for count, side in zip(counts, blocking.tile)]
             most = self._row_room // blocking.tile[0], self._column_room // blocking.tile[1]
-            o = 1
-            with (
-                code.loop(0, tiles[o], (0, most[o] - 1)) as down,
-                code.loop(0, tiles[1 - o], (0, most[1 - o] - 1)) as across,
-            ):
-                if o:
-                    down, across = across, down
-                if E("PF", 0):
-                    self._prefetch(
-                        position(down) * most[1] + position(across)
-                        if not o
-                        else position(across) * most[0] + position(down),
-                        math.prod(most),
-                        rows,
-                        following,
-                        position(number),
-                    )
+            # A panel of the right operand stays in the first-level cache while the rows pass it.
+            with code.loop(0, tiles[1], (0, most[1] - 1)) as across, code.loop(0, tiles[0], (0, most[0] - 1)) as down:
                 is_first = number.eq(0) if self._terms.count > 1 else None
                 self._tile(position(down), position(across), left, right, _extents(code, self._terms, terms), is_first)
         first = len(self._batch)
         axes = [range(first, first + len(rows)), range(first + len(rows), len(node.shape))]
         room = _padded(node.shape, -1, blocking.lanes * blocking.span)
         return self._result.as_part(node.shape, room, [*self._batch, *rows, *self._columns], axes)
-
-    def _prefetch(self, tile: Position, tiles: int, rows: Any, following: Any, number: Position) -> None:
-        """Each tile asks for its share of the next blocks, which then arrive while this one is multiplied."""
-        (left, right), ones = self._node.sources, (1,) * len(self._batch)
-        terms = self._terms.corner(self._code, number + 1 if self._terms.count > 1 else 0)
-        rows = rows if self._terms.count > 1 else following
-        blocks = [(left, [*self._batch, *rows, *terms], (*ones, *self._blocking.rows.box, *self._terms.box))]
-        if self._terms.count > 1:
-            blocks.append((right, [*self._batch, *terms, *self._columns], (*ones, *self._terms.box, *self._column_box)))
-        for operand, corner, box in blocks:
-            lane, step = operand.plan.lane, 64 // operand.dtype.itemsize
-            if lane is None or operand.size * operand.dtype.itemsize < 2**18 * math.prod(self._blocking.batch):
-                continue
-            others = [axis for axis in range(len(box)) if axis != lane]
-            lines, runs = -(-box[lane] // step), math.prod(box[axis] for axis in others)
-            # A run of lines is shared among several tiles, or a tile takes several runs.
-            parts = max(1, min(tiles // runs, lines))
-            with self._code.loop(0, each := -(-runs * parts // tiles)) as piece:
-                run, part = divided(self._code, tile * each + position(piece), parts)
-                place = dict(zip(others, unravelled(self._code, run, tuple(box[axis] for axis in others))))
-                with self._code.loop(0, count := -(-lines // parts)) as line:
-                    place[lane] = (part * count + position(line)) * step
-                    prefetch(self._element(operand)(tuple(at + place[axis] for axis, at in enumerate(corner))))
 
     def _tile(
         self, down: Position, across: Position, left: Any, right: Any, depths: Any, is_first: Value | None
@@ -292,11 +253,11 @@ class _Block:
         zero, result = code.constant(0, self._node.dtype), self._result.flat
         totals = {place: code.variable(zero, lanes) for place in itertools.product(rows, columns)}
         with contextlib.ExitStack() as loops:
-            # A short last axis is written out.
-            is_short = len(depths) > 1 and self._terms.box[-1] == self._terms.shape[-1] <= 4
-            each = zip(depths[: len(depths) - is_short], self._terms.box)
-            outer = tuple(position(loops.enter_context(code.loop(0, depth, (0, most - 1)))) for depth, most in each)
-            for at in [(*outer, k) for k in range(self._terms.box[-1])] if is_short else [outer]:
+            size, box = self._terms.shape[-1], self._terms.box[-1]
+            written = size if size == box <= 4 else math.gcd(size, box, 2)  # terms in one step of the loop
+            ends = [*zip(depths[:-1], self._terms.box), (depths[-1] / written, box // written)]
+            *outer, last = (position(loops.enter_context(code.loop(0, end, (0, most - 1)))) for end, most in ends)
+            for at in [(*outer, last * written + k) for k in range(written)]:
                 vectors = [right(at, column) for column in columns]
                 for row in rows:
                     factor = left(row, at)

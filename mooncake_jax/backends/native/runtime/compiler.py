@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import re
 import threading
 from typing import Any
 
@@ -12,7 +13,7 @@ from . import callbacks, ffi
 
 # The generator has already vectorised, shared and hoisted, so LLVM has little to do. A full pipeline doubles the time.
 _PASSES = ("always_inliner", "sroa", "simplify_cfg", "instruction_combine", "simplify_cfg")
-_C_FUNCTIONS = ("calloc", "free", "sched_yield", "madvise")
+_C_FUNCTIONS = ("calloc", "free", "sched_yield", "madvise", "mmap", "munmap")
 
 _lock = threading.RLock()
 # By the target's name. XLA cannot forget a target, so its code must stay.
@@ -73,7 +74,7 @@ def _shared() -> Any:
         link(function)
     _llvm().add_symbol("mooncake_callback", ctypes.cast(callbacks.dispatch, ctypes.c_void_p).value)
     engine = _loaded(ffi.SHARED, host())
-    for function in ("mooncake_parallel", "mooncake_host", "mooncake_huge_pages"):
+    for function in re.findall(r"define \w+ @(mooncake_\w+)", ffi.SHARED):
         _llvm().add_symbol(function, engine.get_function_address(function))
     return engine
 

@@ -27,6 +27,8 @@ OFFSETS = {
 }
 _FRAME, _API = OFFSETS["CallFrame"], OFFSETS["Api"]
 
+HUGE_PAGE = _HEADER = 2**21
+
 _FIELD = """
 define internal ptr @field(ptr %struct, i64 %offset) alwaysinline {
   %at = getelementptr i8, ptr %struct, i64 %offset
@@ -89,6 +91,8 @@ declare ptr @calloc(i64, i64)
 declare void @free(ptr)
 declare i32 @sched_yield()
 declare i32 @madvise(ptr, i64, i32)
+declare ptr @mmap(ptr, i64, i32, i32, i32, i64)
+declare i32 @munmap(ptr, i64)
 declare i64 @llvm.smin.i64(i64, i64)
 declare ptr @mooncake_callback(i64, ptr)
 
@@ -215,6 +219,61 @@ define void @mooncake_huge_pages(ptr %buffer, i64 %size) {{
   %start = and i64 %address, -4096
   %pages = inttoptr i64 %start to ptr
   call i32 @madvise(ptr %pages, i64 %size, i32 14)
+  ret void
+}}
+
+; Even huge pages take a tenth of a network's step to clear. So on Linux one mapping is kept from call to call, and
+; stands in for the large scratch buffer that XLA has allocated, whose pages are then never touched. Between calls it is
+; marked as free, so the system takes it back when memory is short. Its first page holds its size.
+@spare = internal global ptr null
+
+define internal void @unmap(ptr %mapping) {{
+  %is_none = icmp eq ptr %mapping, null
+  br i1 %is_none, label %end, label %drop
+drop:
+  %size = load i64, ptr %mapping
+  call i32 @munmap(ptr %mapping, i64 %size)
+  br label %end
+end:
+  ret void
+}}
+
+define ptr @mooncake_borrow(ptr %given, i64 %size) {{
+  %needed = add i64 %size, {_HEADER}
+  %spare = atomicrmw xchg ptr @spare, ptr null acq_rel
+  %is_none = icmp eq ptr %spare, null
+  br i1 %is_none, label %map, label %measure
+measure:
+  %room = load i64, ptr %spare
+  %fits = icmp uge i64 %room, %needed
+  br i1 %fits, label %lend, label %map
+map:
+  call void @unmap(ptr %spare)
+  %fresh = call ptr @mmap(ptr null, i64 %needed, i32 3, i32 34, i32 -1, i64 0) ; read and write; private and anonymous
+  %has_failed = icmp eq ptr %fresh, inttoptr (i64 -1 to ptr)
+  br i1 %has_failed, label %refuse, label %label
+label:
+  store i64 %needed, ptr %fresh
+  call void @mooncake_huge_pages(ptr %fresh, i64 %needed)
+  br label %lend
+lend:
+  %mapping = phi ptr [%spare, %measure], [%fresh, %label]
+  %start = getelementptr i8, ptr %mapping, i64 {_HEADER}
+  ret ptr %start
+refuse:
+  ret ptr %given
+}}
+
+define void @mooncake_give_back(ptr %given, ptr %borrowed, i64 %size) {{
+  %is_given = icmp eq ptr %given, %borrowed
+  br i1 %is_given, label %end, label %keep
+keep:
+  call i32 @madvise(ptr %borrowed, i64 %size, i32 8)
+  %mapping = getelementptr i8, ptr %borrowed, i64 -{_HEADER}
+  %other = atomicrmw xchg ptr @spare, ptr %mapping acq_rel
+  call void @unmap(ptr %other)
+  br label %end
+end:
   ret void
 }}
 

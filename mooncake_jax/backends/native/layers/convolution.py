@@ -15,15 +15,15 @@ from jax import lax
 
 from ....ir.program import Op
 from ....numerics.geometry import Axis, Geometry, ceil_div
+from ..arrays.moves import padded, reshaped, sliced, transposed, view
+from ..arrays.nodes import Copy, Flattened, Formula, Node, Read
+from ..arrays.plans import Plan, plan_for, plan_with, shaping
+from ..arrays.products import product
+from ..arrays.reductions import reduced
+from ..arrays.translation import filled, scalar, translates
 from ..code.indices import Place
 from ..code.instructions import Value
 from . import winograd
-from .moves import padded, reshaped, sliced, transposed, view
-from .nodes import Copy, Flattened, Formula, Node, Read
-from .plans import Plan, plan_for, plan_with, shaping
-from .products import product
-from .reductions import reduced
-from .translation import filled, scalar, translates
 
 _MOST_TERMS = 81  # of a stencil
 _RUN = 4  # neighbouring outputs of a wide stencil, which share what they load

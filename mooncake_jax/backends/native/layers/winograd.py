@@ -3,6 +3,7 @@
 The values of a tile at the points are ``(tiles, points, points, channels)``. Each pair of points is one product.
 """
 
+import functools
 import itertools
 import math
 
@@ -10,16 +11,18 @@ import numpy as np
 
 from ....numerics.geometry import Geometry, ceil_div
 from ....numerics.winograd import transforms
+from ..arrays.moves import padded, rearranged, reshaped, sliced, transposed, view
+from ..arrays.nodes import Flattened, Formula, Node, Read, along
+from ..arrays.plans import plan_with
+from ..arrays.products import product
+from ..arrays.reductions import reduced, summed
+from ..arrays.translation import scalar
 from ..code.indices import Place
 from ..code.instructions import Value
-from .moves import padded, rearranged, reshaped, sliced, transposed, view
-from .nodes import Flattened, Formula, Node, Read
-from .plans import plan_with
-from .products import product
-from .reductions import reduced
-from .translation import scalar
+from ..emit.maps import mapped
 
 _TILE = 4
+_LEAST_TILES = 48  # in a piece of the batch, which are the rows of its products
 _MATRICES = transforms(_TILE, 3)
 
 
@@ -69,25 +72,41 @@ def _at_points(g: Geometry, image: Node, matrix: np.ndarray) -> Node:
     return transposed(reshaped(Flattened(_mixed(tiles, matrix, (3, 4))), shape), [1, 2, 0, 3])
 
 
+def _pieces(g: Geometry, most: int) -> int:
+    """Into how many to cut the batch, so that the values at the points stay in the cache. Each reads all the weights."""
+    tiles = g.batch * math.prod(_counts(g))
+    fitting = (
+        count for count in range(4, min(g.batch, most) + 1) if g.batch % count == 0 and tiles >= _LEAST_TILES * count
+    )
+    return max(fitting, default=1)
+
+
+def _in_pieces(image: Node, count: int) -> Node:
+    return reshaped(image, (count, image.shape[0] // count, *image.shape[1:]))
+
+
 def output(g: Geometry, x: Node, w: Node, keeps_zeros: bool) -> Node:
-    x = _covered(g, x, _TILE + 2, tuple(a.low for a in g.axes))
     weights = reshaped(w, (3, 3, g.inputs, g.outputs))
-    if weights.plan.lane == 2:  # it is the transposed filter, and is turned for the product in any case
-        weights = transposed(_mixed(transposed(weights, [0, 1, 3, 2]), _MATRICES.filter, (0, 1)), [0, 1, 3, 2])
-    else:
-        weights = _mixed(weights, _MATRICES.filter, (0, 1))
+    if weights.plan.lane == 2:  # that of the transposed convolution
+        weights = along(weights, 3)
+    weights = _mixed(weights, _MATRICES.filter, (0, 1))
+    if (count := _pieces(g, g.batch)) == 1:
+        return _output(g, keeps_zeros, weights, x)
+    piece = functools.partial(_output, g.with_batch(g.batch // count), keeps_zeros)
+    return reshaped(mapped(piece, [weights], [_in_pieces(x, count)]), g.shape("output"))
+
+
+def _output(g: Geometry, keeps_zeros: bool, weights: Node, x: Node) -> Node:
+    x, (rows, columns) = _covered(g, x, _TILE + 2, tuple(a.low for a in g.axes)), _counts(g)
     found = product(_at_points(g, x, _MATRICES.input), weights, 2, 1, x.dtype)
     found.order = [2, 0, 1, 3]
-    rows, columns = _counts(g)
     moved = lambda at: (at[2], at[4], (at[0] * rows + at[1]) * columns + at[3], at[5])
-    y = _mixed(
-        view(found, (g.batch, rows, _TILE + 2, columns, _TILE + 2, g.outputs), moved, 5), _MATRICES.output.T, (2, 4)
+    tiles = view(found, (g.batch, rows, _TILE + 2, columns, _TILE + 2, g.outputs), moved, 5)
+    y = _mixed(tiles, _MATRICES.output.T, (2, 4))
+    y = _without_rounding_of_zero(y, x) if keeps_zeros else y
+    return sliced(
+        reshaped(Flattened(y), (g.batch, rows * _TILE, columns * _TILE, 1, g.outputs)), [0] * 5, g.shape("output")
     )
-    y = reshaped(
-        Flattened(_without_rounding_of_zero(y, x) if keeps_zeros else y),
-        (g.batch, rows * _TILE, columns * _TILE, 1, g.outputs),
-    )
-    return sliced(y, [0] * 5, g.shape("output"))
 
 
 def _without_rounding_of_zero(y: Node, x: Node) -> Node:
@@ -109,6 +128,15 @@ def _without_rounding_of_zero(y: Node, x: Node) -> Node:
 
 
 def filter_gradient(g: Geometry, x: Node, dy: Node) -> Node:
+    # Each piece has a sum of its own, which should be smaller than the values that it comes from.
+    count = _pieces(g, min(16, g.batch * math.prod(_counts(g)) // max(g.inputs, g.outputs)))
+    if count == 1:
+        return _filter_gradient(g, x, dy)
+    piece = functools.partial(_filter_gradient, g.with_batch(g.batch // count))
+    return summed(mapped(piece, [], [_in_pieces(x, count), _in_pieces(dy, count)]))
+
+
+def _filter_gradient(g: Geometry, x: Node, dy: Node) -> Node:
     values = _at_points(g, _covered(g, x, _TILE + 2, tuple(a.low for a in g.axes)), _MATRICES.input)
     slopes = _at_points(g, _covered(g, dy, _TILE, (0, 0)), _MATRICES.output)
     found = product(transposed(values, [0, 1, 3, 2]), slopes, 2, 1, x.dtype)

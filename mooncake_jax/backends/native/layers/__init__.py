@@ -1,0 +1,1 @@
+"""The kernel ops of neural networks, as loops round the product."""
