@@ -6,13 +6,17 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from .... import tuning
 from ..arrays.nodes import Product
 from ..arrays.plans import Shape
 from ..code.buffers import round_up
 from ..code.builder import Code
-from ..code.indices import Position, unravelled
+from ..code.indices import Position, unravelled, value_of
+from ..code.instructions import Value
+
+Range = tuple[Any, Any]  # where a loop starts and stops
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +53,20 @@ class Boxes:
 
     def corner(self, code: Code, number: Position) -> list[Position]:
         return [at * part for at, part in zip(unravelled(code, number, self.grid), self.box)]
+
+    def extents(self, code: Code, corner: Sequence[Position]) -> list[Value]:
+        each = zip(self.shape, self.box, corner)
+        return [
+            code.apply("min", value_of(code, size - at), part) if size % part else value_of(code, part)
+            for size, part, at in each
+        ]
+
+    def ranges(self, code: Code, corner: Sequence[Position]) -> list[Range]:
+        return [(value_of(code, at), value_of(code, at) + n) for at, n in zip(corner, self.extents(code, corner))]
+
+
+def in_vectors(span: Range, lanes: int) -> Range:
+    return span[0] / lanes, (span[1] + (lanes - 1)) / lanes
 
 
 def _tile(rows: int, vectors: int, registers: int) -> tuple[int, int]:
@@ -102,6 +120,23 @@ class Blocking:
         return Blocking(
             lanes, span, (height, width), batch, row_boxes, column_boxes, terms, -(-row_boxes.count // groups)
         )
+
+    @property
+    def items(self) -> Boxes:
+        return Boxes(self.batch, (1,) * len(self.batch))
+
+    @property
+    def column_box(self) -> Shape:
+        """In elements."""
+        return *self.columns.box[:-1], self.columns.box[-1] * self.lanes
+
+    @property
+    def row_room(self) -> int:
+        return round_up(self.rows.size, self.tile[0])
+
+    @property
+    def column_room(self) -> int:
+        return round_up(self.columns.size, self.tile[1])
 
     @property
     def grid(self) -> Shape:

@@ -7,8 +7,7 @@ from typing import Any
 from ..code.buffers import Buffer
 from ..code.indices import Place, position
 from ..code.instructions import Value
-
-Range = tuple[Any, Any]  # where a loop starts and stops
+from .blocks import Range
 
 
 def _turned(vectors: Sequence[Value]) -> Sequence[Value]:

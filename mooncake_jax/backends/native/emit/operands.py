@@ -1,0 +1,172 @@
+"""A task's blocks of a product's operands. Each is read where it lies, or is first *staged* in the thread's memory.
+
+Staging computes the block like any nest, so an operand may be any formula, such as the patches of an image.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..arrays.nodes import Node, Product, Read
+from ..arrays.plans import Plan, Shape
+from ..code.buffers import Buffer, round_up, strides_for
+from ..code.indices import Place, Position, bounds, clamped, unravelled, value_of
+from ..code.instructions import Value
+from ..scalars.arithmetic import convert
+from .blocks import Blocking, Boxes, in_vectors
+from .memory import Array, Memory, Span
+from .nests import Nest, Reader, Store
+from .panels import Panels
+from .turns import write_turned
+from .views import as_buffer
+
+_FIRST_LEVEL = 2**15  # bytes of a matrix that stays in that cache, however it is laid out
+
+
+class Term(NamedTuple):
+    """A place among the terms."""
+
+    in_block: Place
+    in_whole: Place
+
+
+Operand = Callable[[Position, Term], Value]  # from a row or a column of the block
+
+
+def padded(shape: Shape, axis: int, multiple: int) -> Shape:
+    return tuple(round_up(size, multiple) if other == axis % len(shape) else size for other, size in enumerate(shape))
+
+
+class Local:
+    """A block in the thread's memory. Its axes come in ``groups``, each of which is one axis of ``flat``."""
+
+    def __init__(self, memory: Memory, dtype: Any, groups: Sequence[Shape], sizes: Sequence[int]) -> None:
+        # An odd number of cache lines, or the rows would compete for the same few places in the cache.
+        row = (-(-sizes[-1] * dtype.itemsize // 64) | 1) * 64 // dtype.itemsize
+        self.flat, self.span = memory.allocate(Plan((*sizes[:-1], row), ()), dtype)
+        each = zip(groups, self.flat.strides)
+        self._strides = [step * stride for box, stride in each for step in strides_for(box, range(len(box)))]
+
+    def as_part(self, shape: Shape, room: Shape, corner: Sequence[Position], axes: Sequence[int]) -> Buffer:
+        """As if it were a whole array, of which only the box at ``corner`` may be touched. ``axes`` are the groups'."""
+        found = dict(zip(axes, self._strides, strict=True))
+        strides = tuple(found.get(axis, 0) for axis in range(len(shape)))
+        start = self.flat.start - sum(map(operator.mul, corner, strides)) * self.flat.dtype.itemsize
+        return self.flat.written(shape=shape, room=room, strides=strides, start=start, scratch=None)
+
+
+class Operands:
+    """Those of one product, for a task at ``batch`` whose box of columns starts at the registers ``vectors``."""
+
+    def __init__(
+        self,
+        memory: Memory,
+        node: Product,
+        blocking: Blocking,
+        terms: Boxes,
+        arrays: Mapping[Node, Array],
+        batch: Sequence[Position],
+        vectors: Sequence[Position],
+    ) -> None:
+        self._memory, self._code, self._node, self._arrays = memory, memory.code, node, arrays
+        self._blocking, self._terms, self._batch, self._vectors = blocking, terms, batch, vectors
+        self.columns = [*vectors[:-1], vectors[-1] * blocking.lanes]
+        self.spans: list[Span] = []
+
+    def local(self, groups: Sequence[Shape], sizes: Sequence[int]) -> Local:
+        self.spans.append((local := Local(self._memory, self._node.dtype, groups, sizes)).span)
+        return local
+
+    def _reader(self) -> Read:
+        return Reader(self._code, self._arrays)
+
+    def _as_buffer(self, operand: Node) -> Buffer | None:
+        return as_buffer(operand, self._arrays, self._reader()) if operand.dtype == self._node.dtype else None
+
+    def _is_small(self, operand: Node) -> bool:
+        return operand.size * operand.dtype.itemsize <= _FIRST_LEVEL * math.prod(self._blocking.batch)
+
+    def right(self, terms: Sequence[Position]) -> Operand:
+        right = self._node.sources[1]
+        if len(self.columns) > 1 or right.plan.lane != len(right.shape) - 1 or not self._suits_tiles(right):
+            return self._staged_right(right, terms)
+        read, dtype = self._reader(), self._node.dtype
+        return lambda column, at: convert(read(right, (*self._batch, *at.in_whole, self.columns[0] + column)), dtype)
+
+    def _suits_tiles(self, right: Node) -> bool:
+        """Whether it is packed already, or so small or so seldom read that staging would not pay."""
+        blocking, source = self._blocking, right
+        while source.axes is not None and source not in self._arrays:
+            source = source.sources[0]
+        is_seldom_read = blocking.rounds * blocking.rows.size <= 4 * blocking.tile[0]
+        is_whole = right.shape[-1] % (blocking.lanes * blocking.tile[1]) == 0
+        plain = self._as_buffer(right)
+        is_plain = plain is not None and plain.lane == len(right.shape) - 1
+        is_packed = isinstance(self._arrays.get(source), Panels)
+        return is_packed or (is_plain and (is_seldom_read or (is_whole and self._is_small(right))))
+
+    def _staged_right(self, right: Node, terms: Sequence[Position]) -> Operand:
+        code, blocking, lanes, first = self._code, self._blocking, self._blocking.lanes, len(self._batch)
+        last, old = len(right.shape) - 1, first + len(terms) - 1
+        is_turned = right.plan.lane == old
+        box = padded(self._terms.box, -1, lanes if is_turned else 1)
+        local = self.local([*zip(box), blocking.column_box], [*box, blocking.column_room * lanes])
+        room = padded((*right.shape[:-1], blocking.columns.shape[-1] * lanes), old, lanes if is_turned else 1)
+        buffer = local.as_part(right.shape, room, [*self._batch, *terms, *self.columns], range(first, last + 1))
+        ranges = [*blocking.items.ranges(code, self._batch), *self._terms.ranges(code, terms)]
+        ranges += blocking.columns.ranges(code, self._vectors)
+        element = lambda read, place: convert(read(right, place), buffer.dtype)
+        if is_turned:
+            ranges[old], read = in_vectors(ranges[old], lanes), self._reader()
+            write_turned(buffer, lambda place: element(read, place), old, last, lanes, ranges)
+        else:
+            plan = Plan(right.shape, tuple(range(last + 1)), last, lanes)
+            Nest(code, plan, [Store(plan, element, buffer)], self._reader).emit(ranges)
+        staged = local.flat.written()
+        return lambda column, at: staged.load((*at.in_block, column))
+
+    def left(self, rows: Sequence[Position], terms: Sequence[Position]) -> Operand:
+        code, left, shape, first = self._code, self._node.sources[0], self._blocking.rows.shape, len(self._batch)
+        is_across = left.plan.lane == first + len(rows) - 1 and self._blocking.rows.box[-1] >= 8
+        if (plain := self._as_buffer(left)) is None or (is_across and not self._is_small(left)):
+            return self._staged_left(left, [*self._batch, *rows, *terms], is_across)
+        flat, last = plain.merged(first, first + len(rows)), math.prod(shape) - 1
+        start = sum(map(operator.mul, rows, strides_for(shape, range(len(shape)))))
+
+        def in_place(row: Position, at: Term) -> Value:
+            row = start + row if bounds(start + row)[1] <= last else clamped(code, value_of(code, start + row), last)
+            place = unravelled(code, row, shape) if flat is None else [row]
+            return (flat or plain).load((*self._batch, *place, *at.in_whole))
+
+        return in_place
+
+    def _staged_left(self, left: Node, corner: Sequence[Position], is_across: bool) -> Operand:
+        """It keeps the direction of its vectors, which ``is_across`` if that is along the rows."""
+        code, blocking, first = self._code, self._blocking, len(self._batch)
+        shape = (*blocking.items.box, *blocking.rows.box, *self._terms.box)
+        rows, terms = (
+            range(first, len(shape) - len(self._terms.box)),
+            range(len(shape) - len(self._terms.box), len(shape)),
+        )
+        lane = rows[-1] if is_across else terms[-1]
+        lanes = code.register_lanes(self._node.dtype, 1 << (left.shape[lane] - 1).bit_length())
+        if is_across:  # the last vector of a run of rows spills into the next, which is written later, or past them all
+            local = self.local(
+                [*zip(self._terms.box), blocking.rows.box], [*self._terms.box, blocking.row_room + lanes]
+            )
+        else:
+            box = padded(self._terms.box, -1, lanes)
+            local = self.local([blocking.rows.box, *zip(box)], [blocking.row_room, *box])
+        axes = itertools.chain(*((terms, rows) if is_across else (rows, terms)))
+        buffer = local.as_part(shape, padded(shape, lane, lanes), [0] * len(shape), list(axes))
+        loops = (*(axis for axis, size in enumerate(shape) if axis != lane and size > 1), lane)
+        extents, plan = Boxes(left.shape, shape).extents(code, corner), Plan(shape, loops, lane, lanes)
+        ranges = [(0, (extents[axis] + (lanes - 1)) / lanes if axis == lane else extents[axis]) for axis in loops]
+        element = lambda read, place: convert(read(left, tuple(map(operator.add, corner, place))), buffer.dtype)
+        Nest(code, plan, [Store(plan, element, buffer)], self._reader).emit(ranges)
+        staged = local.flat.written()
+        return lambda row, at: staged.load((*at.in_block, row) if is_across else (row, *at.in_block))
