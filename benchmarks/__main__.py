@@ -6,7 +6,17 @@
 import subprocess
 import sys
 
-BENCHMARKS = ("models", "ops", "classic", "overheads", "staged_rule", "conv_sweep")
+BENCHMARKS = (
+    "models",
+    "simulations",
+    "chart",
+    "ops",
+    "classic",
+    "overheads",
+    "staged_rule",
+    "conv_sweep",
+    "native_sweep",
+)
 
 if sys.argv[1:2] == ["gpu"]:
     from .gpu import main

@@ -41,6 +41,11 @@ def race(calls, seconds=2.0, rounds=5):
     return best
 
 
+def timed(build):
+    start = time.perf_counter()
+    return build(), time.perf_counter() - start
+
+
 def temporary_megabytes(compiled):
     return compiled.memory_analysis().temp_size_in_bytes / 1e6
 

@@ -3,30 +3,26 @@
 import functools
 import statistics
 import sys
-import time
 
 import jax
-import numpy as np
 import optax
 
 import mooncake_jax as mj
 
-from .harness import RESULTS, distance, import_torch, race, report, temporary_megabytes
+from . import networks as stock
+from . import published
+from .harness import distance, import_torch, race, report, temporary_megabytes, timed
 from .library_networks import LIBRARY_NETWORKS
-from .networks import NETWORKS, JaxLayers, TorchLayers, transformer
+from .networks import NETWORKS, JaxLayers, transformer
+from .peak import multiply_adds, multiply_adds_per_second
+from .published import LAYERS_OF_MODELS
 
 
-def timed(build):
-    start = time.perf_counter()
-    return build(), time.perf_counter() - start
-
-
-def torch_gradient(torch, loss, params, batch):
-    layers = TorchLayers(torch)
+def torch_gradient(torch, layers, loss, params, batch):
     device = "cuda" if jax.default_backend() == "gpu" else "cpu"
     torch.set_default_device(device)
     weights = jax.tree.map(lambda array: layers.tensor(array).requires_grad_(), params)
-    data = [layers.tensor(array) for array in batch]
+    data = jax.tree.map(layers.tensor, batch)
 
     def call():
         gradients = torch.autograd.grad(loss(layers, weights, *data), jax.tree.leaves(weights))
@@ -56,29 +52,27 @@ def with_means(rows):
     return [*rows, {"model": "geometric mean", **means}]
 
 
-def chart(rows):
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 3.2), layout="constrained")
-    axes, places = figure.subplots(), np.arange(len(rows))
-    engines = {"mooncake_jax": "ours (ms)", "jax.grad": "JAX (ms)", "PyTorch": "PyTorch (ms)"}
-    for offset, (label, column) in enumerate(item for item in engines.items() if item[1] in rows[0]):
-        bars = axes.bar(places + 0.27 * (offset - 1), [row[column] for row in rows], 0.27, label=label)
-        axes.bar_label(bars, fmt="%.0f", fontsize=7)
-    axes.set(yscale="log", ylabel="ms for value and gradient")
-    axes.set_xticks(places, [row["model"] for row in rows])
-    axes.legend(loc="upper left", fontsize=8)
-    figure.savefig(RESULTS / "models.png", dpi=110)
+def against_torch(family, table, names):
+    """The rows of a module's networks. The share of peak counts the textbook's multiply-adds, which Winograd beats."""
+    torch, rows, peak = import_torch(), [], multiply_adds_per_second()
+    for name in names:
+        loss, params, batch = table[name]()
+        torch_call = torch and torch_gradient(torch, family.TorchLayers(torch), loss, params, batch)
+        loss = functools.partial(loss, family.JaxLayers())
+        rows.append(row := compare(name, loss, params, batch, torch_call))
+        row["share of peak"] = (
+            multiply_adds(jax.make_jaxpr(jax.value_and_grad(loss))(params, *batch)) / peak / row["ours (ms)"] * 1e3
+        )
+    print(f"Peak: {2e-9 * peak:.0f} GFLOP/s in float32")
+    return with_means(rows)
 
 
 def networks(names=NETWORKS):
-    torch, rows = import_torch(), []
-    for name in names:
-        loss, params, batch = NETWORKS[name]()
-        torch_call = torch and torch_gradient(torch, loss, params, batch)
-        rows.append(compare(name, functools.partial(loss, JaxLayers()), params, batch, torch_call))
-    report("models", "Networks in stock lax", with_means(rows))
-    chart(rows)
+    report("models", "Networks in stock lax", against_torch(stock, NETWORKS, names))
+
+
+def fine_tuning(names=LAYERS_OF_MODELS):
+    report("fine_tuning", "Layers of published models", against_torch(published, LAYERS_OF_MODELS, names))
 
 
 def libraries(names=LIBRARY_NETWORKS):
@@ -122,6 +116,7 @@ def attention_memory():
 
 def main():
     networks()
+    fine_tuning()
     libraries()
     ways_of_calling()
     attention_memory()
@@ -131,6 +126,6 @@ if __name__ == "__main__":
     chosen = sys.argv[1:]
     if not chosen:
         main()
-    for table, run in ((NETWORKS, networks), (LIBRARY_NETWORKS, libraries)):
+    for table, run in ((NETWORKS, networks), (LAYERS_OF_MODELS, fine_tuning), (LIBRARY_NETWORKS, libraries)):
         if names := [name for name in chosen if name in table]:
             run(names)

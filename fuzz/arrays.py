@@ -266,3 +266,4 @@ def compare_with_xla(seed):
             found,
             jax.device_get(jax.jit(function)(*args)),
         )
+    jax.clear_caches()

@@ -1,13 +1,13 @@
 """The way that every program takes. This file lists each rewrite in the package, in the order in which they happen.
 
-    f --trace--> CORRECT --> SIMPLIFY --> LOOPS --> FUSE --derive--> forward, reverse --> JOINT --lower--> NATIVE --> XLA
+    f --trace--> BLOCKS, CORRECT, SIMPLIFY, LOOPS, FUSE --derive--> forward, reverse --> JOINT --lower--> NATIVE, XLA
 
 CORRECT changes results, for the better, and is always on. The other stages are for speed: they change results by
 rounding at most, and ``Config(fast_rules=False)`` leaves them out. To *derive* is to apply a rule from ``rules/`` to
 each op, and at lowering each kernel op of ``ops/`` picks its implementation from ``backends/``. NATIVE sees both
 passes as one program, and turns the regions that it can into calls of machine code: see ``passes/native``.
 
-The rule of a call, a branch or a loop sends its body through the first four stages too. A loop's rule also asks
+The rule of a call, a branch or a loop sends its body through the first five stages too. A loop's rule also asks
 ``passes/remat`` what a step should save, and ``passes/loops`` which gradients can wait until after the loop.
 """
 
@@ -47,11 +47,14 @@ from .passes.joint import in_place, products, small_loops, steps, sums
 from .passes.loops import counted, flattening, hoisting
 from .passes.native.regions import Partition, Region, with_regions_compiled
 from .passes.remat.activations import recompute_activations
-from .passes.simplify import reads, transposes
+from .passes.simplify import reads, rows, transposes
 from .passes.stage import Draft, Stage, at_every_depth, frozen_programs
 from .target import Target
 
 # Each list is a round, which sees what the round before has made. In a round, the first pattern to match an op wins.
+
+# It comes first because it moves ops into a loop, whose body is corrected when that is derived.
+BLOCKS = Stage("blocks", [rows.shifted_logits], [rows.logits_in_blocks])
 
 CORRECT = Stage(
     "correct",
@@ -108,7 +111,14 @@ CORRECT = Stage(
 
 SIMPLIFY = Stage(
     "simplify",
-    [transposes.swapped_product, lookups.product_of_joined_rows, softmax.softmax_with_mask, reads.narrow_read],
+    [
+        transposes.swapped_product,
+        transposes.product_without_sum,
+        lookups.product_of_joined_rows,
+        softmax.softmax_with_mask,
+        reads.narrow_read,
+        rows.rows_that_are_read,
+    ],
 )
 
 LOOPS = Stage(
@@ -167,6 +177,8 @@ class _Pipeline(Sweeps):
         draft = Draft(traced.program, active, context)
         # The body of a fused op is the very thing that its pattern looks for, and a transpose must stay linear.
         if not context.linear and not (context.enclosing and context.enclosing[-1][1] is BY_BODY):
+            if context.fast:
+                draft.apply(BLOCKS)
             draft.apply(CORRECT)
             if context.fast:
                 draft.apply(SIMPLIFY)

@@ -73,6 +73,9 @@ FEED_FORWARD_MOST_TERMS = 192  # multiplications spent again on each wide elemen
 LOOKUP_LEAST_PRODUCTS = 2**20
 # Looking up one number and adding its cotangent back take as long as the products with this many.
 LOOKUP_COST = 48
+ROWS_LEAST_SIZE = 2**15  # elements of an array that is worth computing only in part
+# Beyond this, a vocabulary head's logits are computed twice, in blocks, and never held whole.
+LOGITS_LEAST_BYTES, LOGITS_BLOCK_BYTES = 2**28, 3 * 2**24
 SWAP_LEAST_GAIN = 2**18  # elements that need not be transposed
 # XLA fuses a smaller sum well by itself.
 BARRIER_LEAST_BYTES = 2**19

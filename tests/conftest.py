@@ -30,6 +30,15 @@ def release_compiled_code():
 
 
 @pytest.fixture
+def without_native(monkeypatch):
+    """For a test of what XLA is given."""
+    monkeypatch.setenv("MOONCAKE_NATIVE", "0")
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
 def tuned():
     """``tuned(NAME=value)`` overrides thresholds until the test ends."""
     with contextlib.ExitStack() as stack:

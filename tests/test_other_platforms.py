@@ -94,6 +94,7 @@ def loops_in(loss, *args, platform="cuda", **options):
     return op_counts(lowered(mj.grad(loss, config=mj.Config(**options)), *args, platform=platform))["while"]
 
 
+@pytest.mark.usefixtures("without_native")
 def test_only_a_cpu_or_a_budget_of_the_users_recomputes_a_scan():
     args = shaped((96, 1024, 1024), "bfloat16"), shaped((16, 1024, 1024), "bfloat16")
     assert loops_in(layers, *args) == 2
@@ -103,6 +104,7 @@ def test_only_a_cpu_or_a_budget_of_the_users_recomputes_a_scan():
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
+@pytest.mark.usefixtures("without_native")
 def test_the_default_budget_refuses_no_loop(platform):
     until_small = lambda x: lax.while_loop(lambda h: h.max() > 0.1, jnp.sin, x).sum()
     for loss, *args in [(layers, shaped((24, 2048, 2048), "float32"), GIBIBYTE), (until_small, GIBIBYTE)]:
@@ -111,6 +113,7 @@ def test_the_default_budget_refuses_no_loop(platform):
             loops_in(loss, *args, platform=platform, loop_memory=2**30)
 
 
+@pytest.mark.usefixtures("without_native")
 def test_the_default_budget_tapes_a_scan_that_cannot_run_again():
     draw = lambda: io_callback(lambda: 1.0, shaped((), "float32"))
     loss = lambda x: lax.scan(lambda h, _: (jnp.sin(h * draw()), None), x, length=50)[0].sum()

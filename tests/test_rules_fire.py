@@ -40,6 +40,7 @@ def chosen_rules(record):
 
 
 @pytest.mark.parametrize("rule", sorted(FAST_RULES))
+@pytest.mark.usefixtures("without_native")
 def test_a_record_fires_the_fast_rule(rule):
     records = [record for record in RECORDS if set(record.covers.split()) & FAST_RULES[rule]]
     assert any(rule in chosen_rules(record) for record in records)

@@ -34,7 +34,7 @@ def _random_bits(keys: Any, *, out_sharding: Any = None, **params: Any) -> Any:
     return prng.random_bits_impl_base(keys.dtype._impl, prng.random_unwrap(keys), keys.ndim, **params)
 
 
-_RANDOM = {
+_RANDOM: dict[str, Callable[..., Any]] = {
     "random_seed": _random_seed,
     "random_split": _random_split,
     "random_fold_in": _random_fold_in,
@@ -75,7 +75,7 @@ def may_be_called(jaxpr: Jaxpr) -> bool:
 def lower_inline(ctx: Any, *operands: Any, jaxpr: Jaxpr, **_: Any) -> Any:
     module = ctx.module_context if ctx.platforms is None else ctx.module_context.replace(platforms=ctx.platforms)
     options = {"dim_var_values": ctx.dim_var_values, "const_lowering": ctx.const_lowering}
-    head = module, open_jaxpr(jaxpr), ctx.name_stack, ctx.tokens_in, []
+    head: Any = module, open_jaxpr(jaxpr), ctx.name_stack, ctx.tokens_in, []
     results, tokens = mlir.jaxpr_subcomp(*head, *operands, **options, outer_traceback=xla_client.Traceback())
     ctx.set_tokens_out(tokens)
     return results

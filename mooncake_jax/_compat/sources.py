@@ -13,6 +13,7 @@ from .types import SourceInfo
 
 current_source = source_info_util.current
 current_scopes = source_info_util.current_name_stack
+outside_scopes = source_info_util.reset_name_stack
 # A context in which profiles show the next scope as `jvp(scope)`, `transpose(scope)` and so on.
 transform_scope = source_info_util.transform_name_stack
 # Leaves JAX's frames and ours out of the traceback of an error in user code.

@@ -37,6 +37,14 @@ class Graph:
         op = self._producers.get(atom)
         return op if op is not None and (not names or op.name in names) else None
 
+    def number(self, atom: Atom) -> int:
+        """Its place in the order in which the program's ops define their results."""
+        return self._numbers[atom]
+
+    @functools.cached_property
+    def _numbers(self) -> dict[Atom, int]:
+        return {atom: number for number, atom in enumerate(self._producers)}
+
     def users(self, atom: Atom) -> Sequence[Op]:
         return self._users.get(atom, ())
 

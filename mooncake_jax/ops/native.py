@@ -33,17 +33,21 @@ def _evaluate(*arrays: Any, jaxpr: _compat.Jaxpr, form: Form) -> list[Any]:
 
 def in_form(form: Form, function: Callable[[], Any]) -> Any:
     """``function()``, whose program is replaced by ``form(program, target)`` when it is lowered for a CPU."""
-    trees = []
+    if not isinstance(_compat.current_trace(), _compat.PLAIN_TRACES):  # it would see through the call at once
+        return function()
+    trees, scopes = [], _compat.current_scopes()
 
     def flat() -> list[Any]:
-        leaves, tree = jax.tree.flatten(function())
+        with _compat.inside_scopes(scopes):  # so that a profile names each op as if there were no call
+            leaves, tree = jax.tree.flatten(function())
         trees.append(tree)
         return leaves
 
     jaxpr, operands = _compat.trace_to_jaxpr(flat, [])
     jaxpr = _compat.close_jaxpr(jaxpr)
     run = _call_p.bind if _compat.may_be_called(jaxpr) else _evaluate
-    return trees[0].unflatten(run(*operands, jaxpr=jaxpr, form=form))
+    with _compat.outside_scopes():
+        return trees[0].unflatten(run(*operands, jaxpr=jaxpr, form=form))
 
 
 def _lowered_for_cpu(context: Any, *operands: Any, jaxpr: _compat.Jaxpr, form: Form) -> Any:

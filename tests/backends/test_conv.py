@@ -13,8 +13,8 @@ from mooncake_jax.backends.xla_cpu.conv.im2col import Im2col
 from mooncake_jax.backends.xla_cpu.conv.library_call import LibraryCall
 from mooncake_jax.backends.xla_cpu.conv.plan import Options, candidates, plan
 from mooncake_jax.backends.xla_cpu.conv.winograd import Winograd
-from mooncake_jax.numerics.winograd import MOST_POINTS, transforms
 from mooncake_jax.numerics.geometry import Axis, Geometry
+from mooncake_jax.numerics.winograd import MOST_POINTS, transforms
 from mooncake_jax.ops.convolution import Contraction
 from mooncake_jax.target import Target
 from tests.backends.convolutions import assert_close, random_arrays, random_geometry, textbook

@@ -59,6 +59,7 @@ def test_tanh_reaches_one_and_never_passes_it():
     assert y.max() == 1 and (y[x > 8.71] == 1).all()
 
 
+@pytest.mark.usefixtures("without_native")
 def test_only_a_cpu_gets_the_formulas():
     gradient = jax.jit(mj.grad(lambda x: jnp.square(jax.nn.gelu(x, approximate=False)).sum()))
     text = {p: gradient.trace(SIGNED).lower(lowering_platforms=(p,)).as_text() for p in ("cpu", "cuda")}

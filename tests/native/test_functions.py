@@ -134,9 +134,10 @@ def primitive(name):
     )
 
 
-EXACT_OF_ONE = "neg not floor ceil abs sign square sqrt round is_finite population_count clz".split()
-EXACT_OF_TWO = "add sub mul div rem max min and or xor lt le gt ge eq ne eq_to lt_to le_to nextafter".split()
-EXACT_OF_TWO += "shift_left shift_right_logical shift_right_arithmetic".split()
+names = str.split
+EXACT_OF_ONE = names("neg not floor ceil abs sign square sqrt round is_finite population_count clz")
+EXACT_OF_TWO = names("add sub mul div rem max min and or xor lt le gt ge eq ne eq_to lt_to le_to nextafter")
+EXACT_OF_TWO += names("shift_left shift_right_logical shift_right_arithmetic")
 ROUNDED = {**dict.fromkeys([*ACCURACY, "cbrt"], 1), "pow": 2, "atan2": 2}
 WITH_PARAMETERS = {
     "integer_pow": lambda x: jnp.stack([x**n for n in (0, 1, 2, 3)]),

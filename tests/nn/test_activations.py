@@ -220,6 +220,7 @@ def test_a_large_network_computes_its_activations_again():
     assert any(eqn.primitive.name == "mooncake_ready" for eqn in equations(jax.make_jaxpr(gradient)(w, x)))
 
 
+@pytest.mark.usefixtures("without_native")
 def test_a_feed_forward_block_is_recognised(x64, tuned):
     tuned(FEED_FORWARD_LEAST_BYTES=2000, FEED_FORWARD_CHUNK_BYTES=1000)
     rng = np.random.default_rng(6)

@@ -168,6 +168,7 @@ def test_random_layouts(seed):
     assert_same(*fast_and_plain(function, *args), atol=2e-5)
 
 
+@pytest.mark.usefixtures("without_native")
 def test_a_large_batch_is_split_where_there_is_one_device():
     visible = np.arange(T) < np.arange(2, 11)[:, None, None, None]
     function = lambda q, k, v, bias: attend(q, k, v, lambda scores: jnp.where(visible, scores + bias, -1e30))

@@ -12,7 +12,7 @@ PLAIN = mj.Config(fast_rules=False)
 
 
 @pytest.fixture(autouse=True)
-def small_arrays_count_as_large(tuned, x64):
+def small_arrays_count_as_large(tuned, x64, without_native):
     tuned(FEED_FORWARD_LEAST_BYTES=2000, FEED_FORWARD_CHUNK_BYTES=1000)
 
 

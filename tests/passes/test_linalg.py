@@ -26,6 +26,7 @@ def test_agrees_with_the_plain_rule(factor, shape):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="recomputation is for CPUs")
+@pytest.mark.usefixtures("without_native")
 def test_a_kernel_matrix_is_computed_again_rather_than_kept():
     size = 1024
 

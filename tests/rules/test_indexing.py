@@ -24,6 +24,7 @@ def test_static_slices_of_every_size():
     agrees_with_jax(f, normal(5, 70), normal(3, 5), normal(100))
 
 
+@pytest.mark.usefixtures("without_native")
 def test_many_small_slices_make_one_array():
     jaxpr = jax.make_jaxpr(mj.grad(lambda x: sum(jnp.sin(x[i : i + 3]).sum() for i in range(40))))(normal(999))
     assert sum(var.aval.shape == (999,) for eqn in equations(jaxpr) for var in eqn.outvars) <= 2

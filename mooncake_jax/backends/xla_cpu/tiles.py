@@ -104,13 +104,16 @@ def over_heads_apart(visit: _Visit, skipped: Skipped, shape: Shape, arrays: Any,
         at = lax.div(number, np.int32(heads)), lax.rem(number, np.int32(heads)), np.int32(0), np.int32(0)
         own = lambda a: lax.dynamic_slice(a, at, (1, 1, *a.shape[2:]), allow_negative_indices=False)[0, 0]
         zeros = jax.tree.map(lambda a: jnp.zeros(a.shape[2:], a.dtype), sums_like)
-        return _over_rows(visit, bands, jax.tree.map(own, arrays), zeros)
+        rows, sums = _over_rows(visit, bands, jax.tree.map(own, arrays), zeros)
+        return rows, jax.tree.map(
+            jnp.matrix_transpose, sums
+        )  # as the caller will want them, while they are in the cache
 
     def cover(skipped: bool | Window) -> tuple[Any, Any]:
         bands = _bands(queries, keys, skipped, tuning.NATIVE_TILE_QUERIES)
         found = lax.map(functools.partial(step, bands), jnp.arange(batch * heads, dtype="int32"))
         rows, sums = jax.tree.map(lambda a: a.reshape(batch, heads, *a.shape[1:]), found)
-        total = lambda like, each: each.sum([axis for axis in (0, 1) if like.shape[axis] == 1], keepdims=True)
+        total = lambda like, each: each.mT.sum([axis for axis in (0, 1) if like.shape[axis] == 1], keepdims=True)
         return rows, jax.tree.map(total, sums_like, sums)
 
     if isinstance(skipped, bool | Window):

@@ -22,8 +22,8 @@ from ...ir.traits import BARRIERS, JOINS, LOOPS, READS, REARRANGEMENTS, UNREPEAT
 from ...ops.kernel import KERNEL_OPS, REFERENCE_ONLY, definition
 from ...target import Target
 
-# In one straight line. Calls that share their bodies may unfold to more than any program could be written with.
-_MOST_OPS = 100_000
+# In one call. Those that share their bodies may unfold to more than any program could be written with.
+_MOST_OPS = 20_000
 # These need not know what the bits of an element mean.
 _ON_BITS = READS | JOINS | REARRANGEMENTS - {"iota"} | BARRIERS | LOOPS | {"cond", "select_n", "convert_element_type"}
 _ON_BITS |= {"copy", "stop_gradient", "name", "tile", "empty", "scatter", "dynamic_update_slice", "mooncake_cpu_hint"}
@@ -84,6 +84,8 @@ class Simplifier:
         if op.name in CALLS:
             if op.name == "jit" and _compat.has_placement(op.params):
                 raise Unsupported(op, "it places its arrays")
+            if _unfolded(program_of(callee(op.name, op.params))) > _MOST_OPS:
+                raise Unsupported(op, "it is too long to inline")
             return program_of(callee(op.name, op.params))
         if op.name in WRAPPED and op.name != "shard_map" and op.body is None:
             return program_of(op.params[WRAPPED[op.name]])
@@ -141,8 +143,6 @@ class _Line:
                 with_own_names.ops = self.ops
                 return with_own_names.add_program(meaning, args)
             return self.add_program(meaning, args)
-        if len(self.ops) > _MOST_OPS:
-            raise Unsupported(op, "the program is too long")
         is_shared = op.name not in BARRIERS and op.name not in UNREPEATABLE
         key = _hashable((op.name, tuple(op.params.items()), *args)) if is_shared else None
         if key is None or key not in self._known:
@@ -159,6 +159,12 @@ def _in_float32(op: Op, *operands: Any, **params: Any) -> Any:
     arrays = [x.astype("float32") if x.dtype == BFLOAT16 else x for x in operands]
     found = op.eqn.primitive.bind(*arrays, **wide)
     return [x.astype(var.aval.dtype) for x, var in zip(found if op.multiple_results else [found], op.outputs)]
+
+
+def _unfolded(program: Program) -> int:
+    if "unfolded" not in program.memo:
+        program.memo["unfolded"] = sum(1 + sum(map(_unfolded, inner_programs(op))) for op in program.ops)
+    return program.memo["unfolded"]
 
 
 def _hashable(key: Any) -> Hashable | None:

@@ -75,7 +75,7 @@ class Partition:
             program = opened.pruned()
         refusals = {op: refusal for op in program.ops if (refusal := self._refusal(op, is_nested)) is not None}
         layout = _Layout(program, refusals)
-        worthwhile = collections.defaultdict(list)
+        worthwhile: dict[int, list[Op]] = collections.defaultdict(list)
         for group in layout.groups():
             basic = map(self._simplifier.of_op, layout.with_floating(group))
             if costs.is_worthwhile(basic, [var.aval for var in layout.crossing(group)], is_nested):
@@ -114,7 +114,8 @@ class Partition:
         names: dict[Atom, Atom] = {}
         for region, args in zip(regions, inputs):
             results = [var for op in region.ops if op in absorbed for var in op.outputs if var in wanted]
-            placed.append((region.epoch, False, ops := []))
+            ops: list[Op] = []
+            placed.append((region.epoch, False, ops))
             call = self._call(Program(args, region.ops, results).pruned())
             names.update(zip(results, splice(ops, call, args, region.ops[-1].source)))
         ordered = [op for *_, ops in sorted(placed, key=lambda each: each[:2]) for op in ops]
@@ -161,7 +162,8 @@ class _Layout:
         pairs = [(op, x) for op in native for x in self._beyond_floating(op) if self.epochs[x] == self.epochs[op]]
         ends = np.array([self._numbers[op] for pair in pairs for op in pair], int).reshape(-1, 2).T
         links = sparse.coo_array((np.ones(len(pairs)), tuple(ends)), shape=(len(self._numbers) + 1,) * 2)
-        labels, groups = sparse.csgraph.connected_components(links, directed=False)[1], {}
+        _, labels = sparse.csgraph.connected_components(links, directed=False)
+        groups: dict[int, list[Op]] = {}
         for op in native:
             groups.setdefault(labels[self._numbers[op]], []).append(op)
         return list(groups.values())
@@ -183,4 +185,5 @@ class _Layout:
         own = set(self.with_floating(group))
         others = [op for op in self.neighbours(list(own)) if op not in own]
         made, read = ({var for op in ops for var in op.outputs} for ops in (own, others))
-        return {x for op in own for x in op.inputs if x in read} | {x for op in others for x in op.inputs if x in made}
+        inputs: list[set[Atom]] = [{atom for op in ops for atom in op.inputs} for ops in (own, others)]
+        return inputs[0].intersection(read) | inputs[1].intersection(made)

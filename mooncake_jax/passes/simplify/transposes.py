@@ -31,3 +31,19 @@ def swapped_product(op: Op, graph: Graph) -> Rewrite | None:
         return lax.dot_general(b, a, dimensions, precision, params["preferred_element_type"])
 
     return Rewrite(product.inputs, swapped)
+
+
+@pattern("dot_general", frozen=True)
+def product_without_sum(op: Op, graph: Graph) -> Rewrite | None:
+    """``einsum("bhqk,h->hbqk")`` only scales. As a multiplication, other patterns see through it."""
+    (summed, _), batch = op.params["dimension_numbers"]
+    result, count = op.outputs[0].aval, len(batch[0])
+    is_plain = result.sharding.mesh.empty and op.params["precision"] is None and result.dtype.kind == "f"
+    if summed or not count or not is_plain or min(atom.aval.ndim for atom in op.inputs) > count:
+        return None
+
+    def lined_up(x: Any, shared: Any) -> Any:
+        x = lax.transpose(x.astype(result.dtype), [*shared, *(axis for axis in range(x.ndim) if axis not in shared)])
+        return lax.expand_dims(x, range(x.ndim, result.ndim))
+
+    return Rewrite(op.inputs, lambda *operands: lax.mul(*map(lined_up, operands, batch)))

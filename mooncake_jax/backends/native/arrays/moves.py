@@ -52,6 +52,14 @@ def sliced(source: Node, starts: Sequence[int], shape: Sequence[int], steps: Seq
 
 
 def reshaped(source: Node, shape: Sequence[int]) -> Node:
+    source = source.unshaped or source  # there and back again needs no memory
+    found = _reshaped(source, shape)
+    if found is not source and found.is_view:
+        found.unshaped = source
+    return found
+
+
+def _reshaped(source: Node, shape: Sequence[int]) -> Node:
     old, new = ([axis for axis, size in enumerate(each) if size != 1] for each in (source.shape, shape))
     if [source.shape[axis] for axis in old] == [shape[axis] for axis in new]:
         return rearranged(source, shape, [*map(dict(zip(old, new)).get, range(len(source.shape)))])
@@ -63,7 +71,7 @@ def reshaped(source: Node, shape: Sequence[int]) -> Node:
     # Where axes are merged, a place is found by division. That is free only along an axis that is written out.
     loops = plan_for(tuple(shape)).loops
     if any(len(olds) > 1 and not set(news).isdisjoint(loops) for olds, news in runs):
-        return reshaped(Flattened(along(source.as_given, row_major_lane(source.shape))), shape)
+        return _reshaped(Flattened(along(source.as_given, row_major_lane(source.shape))), shape)
 
     def moved(read: Read, place: Place) -> Place:
         found = [0] * len(source.shape)

@@ -36,6 +36,7 @@ class Node:
     is_view = False
     moved: Callable[[Read, Place], Place] | None = None  # for a view that has strides, the place in its first source
     fixed_plan: Plan | None = None  # for a formula that can only be computed so
+    unshaped: Node | None = None  # what it is a reshape of
     is_dense = False  # it must be stored row-major, with no padding
     order: Sequence[int] | None = None  # of its axes in memory, from the outermost in, if that matters
     is_read_once = False

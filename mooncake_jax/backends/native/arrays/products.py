@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -53,7 +52,7 @@ def _swapped(left: Node, right: Node, batch: int, terms: int, dtype: np.dtype) -
     return None if found is None else exchanged(found, columns)
 
 
-def _in_tiles(left: Node, right: Node, batch: int, terms: int, dtype: np.dtype) -> Product | None:
+def _in_tiles(left: Node, right: Node, batch: int, terms: int, dtype: np.dtype) -> Node | None:
     rows, depth = left.shape[batch : len(left.shape) - terms], math.prod(right.shape[batch : batch + terms])
     if dtype.kind != "f" or depth <= 4 or len(right.shape) == batch + terms or right.shape[-1] <= 4 or not left.size:
         return None
@@ -62,7 +61,8 @@ def _in_tiles(left: Node, right: Node, batch: int, terms: int, dtype: np.dtype) 
     if depth <= _MOST_WRITTEN_OUT and right.shape[-1] <= _MOST_WRITTEN_OUT:
         return None
     is_turned = right.plan.lane != len(right.shape) - 1
-    _note_use(right, is_turned)
+    if math.prod(rows) <= 64:  # with more, staging the matrix at each step costs next to nothing
+        _note_use(right)
     if is_turned and math.prod(rows) <= 2:  # turning the matrix would take longer than the sums across lanes
         return None
     if not rows:
@@ -71,12 +71,12 @@ def _in_tiles(left: Node, right: Node, batch: int, terms: int, dtype: np.dtype) 
             rearranged(left, (*left.shape[:batch], 1, *left.shape[batch:]), axes), right, batch, terms, dtype
         )
         shape = (*found.shape[:batch], *found.shape[batch + 1 :])
-        return rearranged(found, shape, [*range(batch), None, *range(batch, len(shape))])  # type: ignore[return-value]
+        return rearranged(found, shape, [*range(batch), None, *range(batch, len(shape))])
     return _in_parts(left, right, batch, terms, dtype) or Product(left, right, batch, terms, dtype)
 
 
-def _in_parts(left: Node, right: Node, batch: int, terms: int, dtype: np.dtype) -> Any:
-    """A small result of many terms would leave threads idle. So parts of the sum become a batch, and are added after."""
+def _in_parts(left: Node, right: Node, batch: int, terms: int, dtype: np.dtype) -> Node | None:
+    """A small result of many terms would leave threads idle. So parts of the sum become a batch, and are added."""
     first, depth = len(left.shape) - terms, math.prod(left.shape[-terms:])
     size = math.prod(left.shape[:first]) * math.prod(right.shape[batch + terms :])
     most = min(16, depth // 256, 2**18 // size, size * depth // (16 * tuning.NATIVE_CHUNK_WORK))
@@ -92,12 +92,12 @@ def _in_parts(left: Node, right: Node, batch: int, terms: int, dtype: np.dtype) 
     return summed(Product(parts(left, first), parts(right, batch), batch + 1, terms, dtype))
 
 
-def _note_use(right: Node, is_turned: bool) -> None:
+def _note_use(right: Node) -> None:
     """Tell a loop along which axis it would best lay out a matrix that it multiplies by at every step."""
-    axis: int | None = len(right.shape) - 1
-    while right.axes is not None and axis in right.axes:
-        right, axis = right.sources[0], right.axes.index(axis)
-    if isinstance(right, Input) and axis is not None:
+    axis = len(right.shape) - 1
+    while (axes := right.axes) is not None and axis in axes:
+        right, axis = right.sources[0], axes.index(axis)
+    if isinstance(right, Input):
         right.wanted_lanes.add(axis)
 
 

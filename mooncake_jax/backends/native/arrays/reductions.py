@@ -63,6 +63,8 @@ def reduced(
 
 @translates(*_MONOIDS)
 def _reduce(op: Op, x: Node) -> Node:
+    if not op.params["axes"]:
+        return x
     kept = [axis for axis in range(len(x.shape)) if axis not in op.params["axes"]]
     while not kept and (isinstance(x, Flattened) or x.is_whole_view):  # the order makes no difference
         x = x.sources[0]

@@ -117,8 +117,8 @@ def _function(op: Op, *operands: Node) -> Node:
         compute = functools.partial(compute, **{name: op.params[name] for name in function.params})
     elif op.name == "mul" and operands[0].dtype != dtype:  # it was given an `out_dtype`
         compute = lambda *factors: arithmetic.multiply(*(arithmetic.convert(x, dtype) for x in factors))
-    is_small_power = op.name == "pow" and isinstance(op.inputs[1], Const) and operands[1].size == 1
-    cost = 4 if is_small_power and np.asarray(op.inputs[1].value).item() in range(-2, 5) else function.cost
+    is_small_power = op.name == "pow" and operands[1].size == 1 and getattr(op.inputs[1], "value", None) in range(-2, 5)
+    cost = 4 if is_small_power else function.cost
     return elementwise(compute, operands, shape, dtype, cost)
 
 
@@ -139,5 +139,6 @@ def _threefry(op: Op, *operands: Node) -> list[Node]:
     return [elementwise(functools.partial(arithmetic.half_of, number=half), [words], shape, dtype) for half in (0, 1)]
 
 
-_UNCHANGED = "reduce_precision copy stop_gradient name optimization_barrier random_clone pvary mooncake_in_order mooncake_cpu_hint"
+_UNCHANGED = "copy stop_gradient name random_clone pvary mooncake_cpu_hint"
+_UNCHANGED += " optimization_barrier mooncake_in_order reduce_precision"  # the last only as a barrier
 translates(*_UNCHANGED.split())(lambda op, *operands: operands)

@@ -226,7 +226,8 @@ class _Function:
         steps = self.name(count)
         if value.detail < 0:
             steps = self._let(f"sub {_type(count.dtype, count.lanes)} zeroinitializer, {steps}")
-        return f"getelementptr [{abs(value.detail)} x i8], {self.typed(pointer)}, {_type(count.dtype, count.lanes)} {steps}"
+        kind = _type(count.dtype, count.lanes)
+        return f"getelementptr [{abs(value.detail)} x i8], {self.typed(pointer)}, {kind} {steps}"
 
     def _displaced(self, value: Value, pointer: Value) -> str:
         moved = self._let(f"getelementptr i8, {self.typed(pointer)}, i64 {value.detail}") if value.detail else None

@@ -1,6 +1,7 @@
 """One straight line of ops, from its arguments to its results: a kernel, a step of a loop, or a branch."""
 
 import collections
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from ..arrays.nodes import (
     Constant,
     Control,
     Copy,
+    Elementwise,
     Flattened,
     Formula,
     Input,
@@ -46,6 +48,24 @@ class Body:
         found = origin_of(self.outputs[number])
         return next((index for index, node in enumerate(self.inputs) if node is found), None)
 
+    def accumulates(self, number: int, index: int) -> bool:
+        """Whether an output is an input changed element by element, as a sum is, and nothing else reads that input."""
+        node, old = self.outputs[number], self.inputs[index]
+        return (
+            isinstance(node, Elementwise)
+            and node.size >= _LEAST_REUSED
+            and self._readers[old] == [node]
+            and old.shape == node.shape
+        )
+
+    @functools.cached_property
+    def _readers(self) -> dict[Node, list[Node | None]]:
+        found: dict[Node, list[Node | None]] = collections.defaultdict(list, {node: [None] for node in self.outputs})
+        for node in in_order(self.outputs):
+            for source in node.sources:
+                found[source].append(node)
+        return found
+
     def emit(
         self,
         memory: Memory,
@@ -59,16 +79,21 @@ class Body:
         for number, (node, destination) in enumerate(zip(self.outputs, destinations, strict=True)):
             if number in homes:
                 # Only its own updates may be in a home at the end, or the last moves would overwrite each other.
-                outputs[number] = node if self.origin(number) == homes[number] else Copy(node)
+                is_own = self.origin(number) == homes[number] or self.accumulates(number, homes[number])
+                outputs[number] = node if is_own else Copy(node)
             elif destination is not None and node.size:
-                if isinstance(turned := along(node, destination.lane), Turned) and turned is not node:
-                    first = outputs[number] = turned
-                elif (first := _first_written(node, claims, self.outputs)) is None or first in placed:
+                first = along(node, destination.lane)
+                if first is not node:
+                    outputs[number] = first
+                elif (found := _first_written(node, claims, self.outputs)) is None or found in placed:
                     first = outputs[number] = Copy(node)
+                else:
+                    first = found
                 placed[first] = destination
         schedule = Schedule(in_order(outputs), set(outputs), placed, memory.code)
         frame = _Frame(memory, dict(zip(self.inputs, args, strict=True)), placed)
         frame.owned.update((self.inputs[index], []) for index in homes.values())
+        frame.sums = {outputs[k]: self.inputs[index] for k, index in homes.items() if self.accumulates(k, index)}
         for step in schedule.steps:
             frame.run(step, schedule.stored)
         results: list[Registers | None] = []
@@ -99,7 +124,11 @@ def _first_written(node: Node, claims: Mapping[Node, int], outputs: Sequence[Nod
             return found
     if isinstance(node, Formula):
         return found if node.is_view and not node.is_tiny else node
-    return node if isinstance(node, (Reduction, Product)) or (isinstance(node, Result) and node.is_placeable) else found
+    return (
+        node
+        if isinstance(node, (Reduction, Product, Turned)) or (isinstance(node, Result) and node.is_placeable)
+        else found
+    )
 
 
 class _Frame:
@@ -108,6 +137,7 @@ class _Frame:
     def __init__(self, memory: Memory, arrays: dict[Node, Array], placed: Mapping[Node, Buffer]) -> None:
         self._memory, self._code, self.arrays, self._placed = memory, memory.code, arrays, placed
         self.owned: dict[Node, list[Span]] = {}
+        self.sums: dict[Node, Node] = {}  # each output that may go straight over the input that it adds to
 
     def run(self, step: Step, stored: set[Node]) -> None:
         node = (step.products or step.nodes)[0]
@@ -239,8 +269,11 @@ class _Frame:
         return buffers, preloads
 
     def _may_overwrite(self, node: Node, old: Node, step: Step) -> bool:
-        is_plain = isinstance(node, (Formula, Product)) and not isinstance(node, Copy) and node.order is None
-        if not is_plain or node in self._placed or node.size < _LEAST_REUSED or not self.owned.get(old):
+        is_plain = (
+            isinstance(node, (Formula, Product)) and node.order is None and not getattr(node, "is_stacked", False)
+        )
+        is_free = self.sums[node] is old if node in self.sums else bool(self.owned.get(old))
+        if not is_plain or not is_free or node in self._placed or node.size < _LEAST_REUSED:
             return False
         is_alike = (old.shape, old.dtype) == (node.shape, node.dtype) and self.arrays[old].lane == node.plan.lane
         is_alike = is_alike and (not node.is_dense or self.arrays[old].is_row_major)  # type: ignore[union-attr]

@@ -14,7 +14,7 @@ import numpy as np
 from ....ir.loops import Loop
 from ....ir.program import Op, Program, Var
 from ..arrays.nodes import Control, Copy, Formula, Input, Node, Packed, Result, along, writable
-from ..arrays.plans import is_tiny, plan_for, shaping
+from ..arrays.plans import is_tiny, plan_for, row_major_lane, shaping
 from ..arrays.translation import filled, scalar, translate, translates, type_of
 from ..code.buffers import Buffer
 from ..code.indices import position
@@ -34,7 +34,8 @@ Held = tuple[Array, list[Span]]
 
 def body_of(program: Program, lanes: Sequence[int | None]) -> Body:
     inputs = [Input(*type_of(var), lane=lane) for var, lane in zip(program.inputs, lanes, strict=True)]
-    return Body(inputs, translate(program, inputs))
+    outputs = translate(program, inputs)
+    return Body(inputs, [along(x, row_major_lane(x.shape)) for x in outputs] if shaping().is_network else outputs)
 
 
 class _Variables:
@@ -53,8 +54,8 @@ class _Variables:
 
 class _TwoBuffers:
     def __init__(self, memory: Memory, first: Buffer, node: Node) -> None:
-        spare, self.span = memory.allocate(node.plan, node.dtype)
-        assert spare.strides == first.strides and spare.room == first.room
+        self.span = memory.scratch.take((first.offset(tuple(n - 1 for n in first.room)) + 1) * node.dtype.itemsize)
+        spare = first.written(pointer=memory.scratch.pointer, start=self.span[0])
         self._like, self._code = spare, memory.code
         self._pointers = [memory.code.variable(buffer.address) for buffer in (first, spare)]
 
@@ -77,11 +78,12 @@ def _for_products(loop: Loop, x: Node, inner: Input, var: Var) -> Node:
     """An operand that never changes, laid out as the products in the loop would have it."""
     if len(inner.wanted_lanes) != 1 or loop.length == 1:
         return x
-    (lane,), seen = inner.wanted_lanes, {var}
-    for op in [*loop.body.ops, *(loop.test.ops if loop.test else ())]:
-        if op.name != "dot_general" and not seen.isdisjoint(op.inputs):
-            seen.update(op.outputs if op.name == "transpose" else [None])
-    is_matrix = None not in seen and len(x.shape) == 2 and seen.isdisjoint(loop.body.outputs) and loop.test is None
+    (lane,), views, is_only_multiplied = inner.wanted_lanes, {var}, loop.test is None
+    for op in loop.body.ops:
+        if op.name != "dot_general" and not views.isdisjoint(op.inputs):
+            views.update(op.outputs)
+            is_only_multiplied &= op.name == "transpose"
+    is_matrix = is_only_multiplied and len(x.shape) == 2 and views.isdisjoint(loop.body.outputs)
     found = Packed(x.as_given, lane) if is_matrix and x.size >= 4096 else along(x.as_given, lane)
     return x if found is x.as_given else found
 
@@ -94,7 +96,7 @@ def with_rows(x: Node) -> Node:
 
 
 class Holder(Control):
-    """An operand that is a view reaches the bodies as one. Those with the same ``key`` do the same to their operands."""
+    """An operand that is a view reaches the bodies as one. Those with the same ``key`` share their code."""
 
     def __init__(self, operands: Sequence[Node], key: Hashable = None) -> None:
         self._operands, self.key = operands, key
@@ -102,7 +104,7 @@ class Holder(Control):
 
     def emit(self, memory: Memory, operands: Sequence[Any], destinations: Sequence[Any]) -> list[Held]:
         each = zip(self._operands, self.sources, operands)
-        arrays = [
+        arrays: list[Any] = [
             array if x is base else as_buffer(x, {base: array}, Reader(memory.code, {})) for x, base, array in each
         ]
         is_plain = all(isinstance(x, (Buffer, Registers)) for x in arrays) and all(x.is_placeable for x in self.results)
@@ -142,15 +144,24 @@ class _Loop(Holder):
             self._body = body_of(loop.body, lanes)
         self._test = None if loop.test is None else body_of(loop.test, lanes)
         self._homes = {
-            k: at for k, at in enumerate(loop.carried) if not carry[k].is_tiny and self._body.origin(k) == at
+            k: at
+            for k, at in enumerate(loop.carried)
+            if not carry[k].is_tiny and (self._body.origin(k) == at or self._body.accumulates(k, at))
         }
-        starts = [x if x.is_tiny else writable(x, True) if k in self._homes else Copy(x) for k, x in enumerate(carry)]
+        starts = [
+            x
+            if x.is_tiny
+            else writable(x, not self._body.accumulates(k, self._homes[k]))
+            if k in self._homes
+            else Copy(x)
+            for k, x in enumerate(carry)
+        ]
         super().__init__([*consts, *starts, *xs], _key_for(op))
         for number, (var, start) in enumerate(zip(op.outputs, starts)):
             result = Result(self, *type_of(var), start.lane)
             result.base = start if number in self._homes else None
         for var, row in zip(op.outputs[len(carry) :], self._body.outputs[len(carry) :]):
-            Result(self, *type_of(var), None if row.is_tiny else row.plan.lane + 1).is_placeable = True
+            Result(self, *type_of(var), None if row.plan.lane is None else row.plan.lane + 1).is_placeable = True
 
     def write(self, memory: Memory, operands: Sequence[Any], destinations: Sequence[Any]) -> list[Held]:
         code, loop, count = memory.code, self._loop, self._loop.carry_count
@@ -176,6 +187,7 @@ class _Loop(Holder):
             with code.repeat() as leave_unless:
                 carry = [slot.get() for slot in slots]
                 (goes_on,) = self._test.emit(memory, [*consts, *carry], [None])
+                assert goes_on is not None
                 leave_unless(goes_on.load(()))
                 step(carry, None)
         finals = [self._final(memory, *each) for each in zip(slots, starts, self.results)]

@@ -37,5 +37,5 @@ class _Map(Holder):
 
 
 def mapped(function: functools.partial[Node], shared: Sequence[Node], stacks: Sequence[Node]) -> Node:
-    """``function(*shared, *rows)`` for each row of the ``stacks``, stacked. What it computes stays in one core's cache."""
+    """``function(*shared, *rows)`` for each row of the ``stacks``, stacked. Its temporaries stay in the cache."""
     return _Map(function, shared, stacks).results[0]

@@ -122,10 +122,13 @@ class Memory:
         """Steps that may run at once. What one allocates is its worker's own, and lasts no longer than it does."""
         code, outer = self.code, self.scratch
         base, stride = code.here("copy", (outer.pointer,), POINTER), code.here("copy", (), I64)
-        workers = lambda: min(self._threads, count, max(2, tuning.NATIVE_WORKERS_BYTES // max(inner.size, 1)))
+
+        def workers() -> int:
+            return min(self._threads, count, max(2, tuning.NATIVE_WORKERS_BYTES // max(inner.size, 1)))
+
         with code.parallel(count, workers) as (counter, worker):
-            inner = self.scratch = Scratch(code.pure("offset", (base, worker * stride), POINTER, 1))
-            self.is_shared = True
+            inner: Scratch = Scratch(code.pure("offset", (base, worker * stride), POINTER, 1))
+            self.scratch, self.is_shared = inner, True
             yield counter
         self.scratch, self.is_shared = outer, False
         span = outer.take(max(1, workers() * inner.size))

@@ -77,7 +77,7 @@ def is_fill(node: Node) -> bool:
 
 def is_alias(node: Node) -> bool:
     """Whether it flattens an array that is in memory anyway, and may well be row-major there."""
-    return isinstance(node, Flattened) and isinstance(node.sources[0], (Input, Result, Turned))
+    return isinstance(node, Flattened) and isinstance(node.sources[0], (Input, Result, Turned, Update))
 
 
 def is_expanding(node: Node) -> bool:
@@ -302,9 +302,7 @@ class Schedule:
                 self._ask(source, step, places if source.shape == node.shape else map(source.own, places))
             return
         probe = step.probe
-        compute = (
-            node.element if isinstance(node, Formula) else node.term if isinstance(node, Reduction) else node.write
-        )  # type: ignore[attr-defined]
+        compute = next(getattr(node, name) for name in ("element", "term", "write") if hasattr(node, name))
         for place in places:
             compute(probe, place)
         for source, place in probe.asked:

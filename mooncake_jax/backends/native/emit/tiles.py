@@ -37,7 +37,9 @@ def emit_products(
         stop = code.apply("min", value_of(code, group * rounds + rounds), blocking.rows.count)
         with code.loop(value_of(code, group * rounds), stop, (0, blocking.rows.count - 1)) as row_box:
             rows = blocking.rows.corner(code, position(row_box))
-            results = {each: block.multiplied(batch, rows, vectors) for each, block in zip(products, blocks)}
+            results: dict[Node, Array] = {
+                each: block.multiplied(batch, rows, vectors) for each, block in zip(products, blocks)
+            }
             *outer, last = blocking.columns.ranges(code, vectors)
             ranges = [*blocking.items.ranges(code, batch), *blocking.rows.ranges(code, rows), *outer]
             epilogue(results, [*ranges, in_vectors(last, blocking.span)], task)

@@ -16,7 +16,7 @@ from . import linalg, ordering, windows
 
 _MOST_TAPS = 27
 
-_MATRICES = {
+_MATRICES: dict[str, Callable[..., Any]] = {
     "lu": linalg.lu,
     "cholesky": linalg.cholesky,
     "triangular_solve": linalg.triangular_solve,

@@ -73,7 +73,7 @@ def _at_points(g: Geometry, image: Node, matrix: np.ndarray) -> Node:
 
 
 def _pieces(g: Geometry, most: int) -> int:
-    """Into how many to cut the batch, so that the values at the points stay in the cache. Each reads all the weights."""
+    """Into how many to cut the batch, so that the values at the points stay in the cache."""
     tiles = g.batch * math.prod(_counts(g))
     fitting = (
         count for count in range(4, min(g.batch, most) + 1) if g.batch % count == 0 and tiles >= _LEAST_TILES * count

@@ -19,7 +19,7 @@ _last_error = threading.local()  # keeps the message until XLA has copied it
 
 @dataclasses.dataclass(eq=False)
 class Callback:
-    """Its operands and then its results lie in one block of memory, each row-major. It lasts while it is referred to."""
+    """Its operands and then its results lie in one block of memory, each row-major. It lasts while it is held."""
 
     function: Callable[..., Sequence[Any]]
     operands: Sequence[Any]  # avals

@@ -105,7 +105,7 @@ def handler_address(name: str) -> int:
     return _engines[name].get_function_address("handler")
 
 
-def cross_compiled(kernel: str, triple: str) -> bytes:
-    """The object file of a kernel, for another kind of processor."""
-    module, machine = _optimised(kernel + ffi.handler(), triple, "generic", "")
+def object_file(text: str, triple: str, processor: str) -> bytes:
+    """For any processor, so that the tests can check the code for those that they do not run on."""
+    module, machine = _optimised(text, triple, processor, "")
     return machine.emit_object(module)

@@ -162,7 +162,13 @@ class Function(NamedTuple):
     params: tuple[str, ...] = ()
 
 
-_OPERATORS = {"sub": operator.sub, "neg": operator.neg, "and": operator.and_, "or": operator.or_, "xor": operator.xor}
+_OPERATORS: dict[str, Any] = {
+    "sub": operator.sub,
+    "neg": operator.neg,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+}
 _OPERATORS |= {"not": operator.invert, **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")}}
 
 FUNCTIONS = {

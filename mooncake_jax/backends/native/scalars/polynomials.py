@@ -54,7 +54,7 @@ def economised(term: Callable[[int], Fraction], low: float, high: float, degree:
 
 @functools.cache
 def fitted(function: Callable[[np.ndarray], np.ndarray], degree: int) -> tuple[float, ...]:
-    """The polynomial nearest to ``function`` from -1 to 1. It has many more samples than terms, to average out theirs."""
+    """The polynomial nearest to ``function`` from -1 to 1. Many samples average out their own rounding."""
     x = np.cos(np.pi * (np.arange(4096) + 0.5) / 4096)
     basis, y = np.polynomial.chebyshev.chebvander(x, degree), function(x)
     weights = np.zeros(degree + 1)
