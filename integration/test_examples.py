@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mooncake_jax as mj
-from examples import finetune_resnet
+from examples import finetune_gpt2, finetune_resnet
 from integration.processes import ROOT, finish, run, start
 
 EXAMPLES = ROOT / "examples"
@@ -45,6 +45,13 @@ def test_fitting_through_an_adaptive_solver(tmp_path):
     assert numbers("Fitted", printed) == pytest.approx(numbers("True", printed), rel=0.05)
 
 
+def test_the_rates_of_lynx_and_hare_are_the_published_ones(tmp_path):
+    printed = run(EXAMPLES / "lynx_and_hare.py", folder=tmp_path)
+    assert numbers("Rates by mooncake_jax", printed) == pytest.approx(numbers("Rates by jax", printed), rel=0.01)
+    # The posterior means in B. Carpenter's case study for Stan, "Predator-Prey Population Dynamics" (2018).
+    assert numbers("Rates by jax", printed) == pytest.approx([0.55, 0.028, 0.80, 0.024], rel=0.05)
+
+
 def test_a_gaussian_process_under_nuts(tmp_path):
     printed = run(EXAMPLES / "gaussian_process.py", "--points=40", "--samples=100", folder=tmp_path)
     for name in ("amplitude", "length", "noise"):
@@ -52,14 +59,26 @@ def test_a_gaussian_process_under_nuts(tmp_path):
         assert abs(mean - truth) < 3 * deviation < 2 * truth
 
 
-@pytest.fixture(scope="module")
-def weights_file():
+def downloaded(model):
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        return hf_hub_download(finetune_resnet.MODEL, "model.safetensors")
+        return hf_hub_download(model, "model.safetensors")
     except errors.LocalEntryNotFoundError:
         pytest.skip("Hugging Face cannot be reached")
+
+
+@pytest.fixture(scope="module")
+def weights_file():
+    return downloaded(finetune_resnet.MODEL)
+
+
+def test_a_language_model_follows_the_losses_of_jax(tmp_path):
+    downloaded(finetune_gpt2.MODEL)
+    printed = run(EXAMPLES / "finetune_gpt2.py", "--steps=4", "--batch=1", "--length=64", folder=tmp_path)
+    ours = numbers("Our losses", printed)
+    assert ours == pytest.approx(numbers("JAX's losses", printed), abs=0.01)
+    assert len(ours) == 4 and max(ours) < 7  # random weights would give 10.8
 
 
 def test_fine_tuning(weights_file, tmp_path):

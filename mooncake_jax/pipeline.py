@@ -12,7 +12,7 @@ The rule of a call, a branch or a loop sends its body through the first five sta
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from . import rules  # noqa: F401  (registers the built-in rules, ahead of any other)
@@ -54,7 +54,7 @@ from .target import Target
 # Each list is a round, which sees what the round before has made. In a round, the first pattern to match an op wins.
 
 # It comes first because it moves ops into a loop, whose body is corrected when that is derived.
-BLOCKS = Stage("blocks", [rows.shifted_logits], [rows.logits_in_blocks])
+BLOCKS = Stage("blocks", [rows.logsumexp_of_logits], [rows.shifted_logits], [rows.logits_in_blocks])
 
 CORRECT = Stage(
     "correct",
@@ -228,10 +228,11 @@ def pushforward(program: Program, active: Sequence[bool], wanted: Sequence[bool]
     return for_each_platform(derive, finish, join_pushforwards, context)
 
 
-def optimised(program: Program, context: Context) -> Program:
-    """No derivative, for a target that is known."""
+def optimised(program: Program, context: Context, donated: Mapping[int, int]) -> Program:
+    """No derivative, for a target that is known. ``donated`` has, by output, the input whose memory it will get."""
     prepared, _, _ = SWEEPS.prepare(program, [False] * len(program.inputs), context)
-    return with_kernels(_finished(prepared, context)[0], context)
+    finished, _ = _finished(prepared, context)
+    return _with_kernels(finished, context.target, donated) if context.native else finished
 
 
 def with_kernels(program: Program, context: Context) -> Program:
@@ -257,5 +258,5 @@ def regions_in(program: Program, context: Context) -> list[Region]:
     return partition.regions
 
 
-def _with_kernels(program: Program, target: Target) -> Program:
-    return program if target.partitioned or target.exported else with_regions_compiled(program, target)
+def _with_kernels(program: Program, target: Target, donated: Mapping[int, int] = {}) -> Program:
+    return program if target.partitioned or target.exported else with_regions_compiled(program, target, donated)

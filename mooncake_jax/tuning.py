@@ -118,6 +118,8 @@ CHOLESKY_MOST_BLOCKS = 8
 
 # An array with no longer side, and no more elements, is held as separate numbers. So are the short axes of a larger.
 NATIVE_TINY_SIDE, NATIVE_MOST_UNROLLED = 4, 64
+NATIVE_SHORT_SIDE = 12  # or with no longer side than this, in a kernel that mostly writes parts of such arrays
+NATIVE_MOST_UNROLLED_OPS = 600  # in all the steps of a short loop over small arrays
 # An array of pairs of this many bytes would leave the cache. It is computed up to so many times, and never stored.
 NATIVE_LEAST_RECOMPUTED, NATIVE_MOST_RECOMPUTED = 2**18, 8
 # LLVM's time grows faster than the length of a loop's body, in instructions.
@@ -133,8 +135,8 @@ NATIVE_TILE_QUERIES = 64  # of attention, under a mask that skips scores; twice 
 NATIVE_LEAST_MAPPED = 2**22  # bytes of a buffer that the allocator may map afresh for each call
 # In nanoseconds for each call, the least estimated gain that is worth compiling a kernel for.
 NATIVE_LEAST_GAIN: float = 5000
-# Larger matrices go to LAPACK: the side of one alone, and of one in a long batch. Longer rows go to XLA's sort.
-NATIVE_LARGEST_MATRIX, NATIVE_LARGEST_BATCHED, NATIVE_LONGEST_SORT = 16, 8, 64
+# Larger matrices go to LAPACK, as do batches of this size. Longer rows go to XLA's sort.
+NATIVE_LARGEST_MATRIX, NATIVE_LONGEST_SORT = 16, 64
 
 overrides: tuple[tuple[str, Any], ...] = ()  # those in force, for the keys of caches
 

@@ -232,7 +232,7 @@ def test_the_mask_of_a_slice_is_no_larger_than_it_must_be():
 
 def test_explain_prints_the_program_after_each_stage():
     report = mj.explain(lambda x, w: depthwise(x, w).sum(), *normal(*IMAGE))
-    assert report.stages == ["trace", "correct", "simplify", "loops", "fuse", "joint"]
+    assert report.stages == ["trace", "blocks", "correct", "simplify", "loops", "fuse", "joint"]
     assert "conv_general_dilated" in report.after("simplify") and "conv_general_dilated" not in report.after("fuse")
     assert "the reverse pass" in report.after("joint")
     assert report.rewrites["convolution"] == 1 and report.coverage["fast rules"] > 0.8

@@ -8,7 +8,7 @@ from jax._src import (
     ad_checkpoint,
     api,
 )
-from jax._src.interpreters import ad
+from jax._src.interpreters import ad, partial_eval
 
 from .jaxprs import _ClosedJaxpr, open_jaxpr
 from .traces import trace_to_jaxpr
@@ -29,6 +29,10 @@ def expand_hi_primitive(prim: Any, *args: Any) -> list[Any]:
     return prim.out_tree.flatten_up_to(prim.expand(*prim.in_tree.unflatten(args)))
 
 
+def without_hi_primitives(jaxpr: Jaxpr) -> Jaxpr:
+    return partial_eval.lower_jaxpr2(jaxpr)
+
+
 def classic_form(eqn: Eqn) -> Jaxpr | None:
     """A jaxpr of ordinary primitives for a hi-primitive that is only a new spelling of them, otherwise ``None``."""
     if eqn.primitive.name != "call_hi_primitive":
@@ -41,7 +45,7 @@ def classic_form(eqn: Eqn) -> Jaxpr | None:
         function = lambda *args: ad_checkpoint.remat_p.bind(*args, jaxpr=open_jaxpr(prim.jaxpr), **options)
     elif kind in ("CheckpointName", "CheckpointNameFwd"):
         function = lambda *args: [ad_checkpoint.name_p.bind(*args, name=prim.name)]
-    elif kind in ("Einsum", "OptRemat", "Scan3"):
+    elif kind in ("Einsum", "Nonzero", "OptRemat", "Scan3", "SearchSorted"):
         function = lambda *args: expand_hi_primitive(prim, *args)
     else:
         return None

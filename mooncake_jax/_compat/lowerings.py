@@ -69,7 +69,7 @@ def may_be_called(jaxpr: Jaxpr) -> bool:
         effect.name in manual if isinstance(effect, core.NamedAxisEffect) else isinstance(effect, passing)
     )
     is_plain = all(type(aval) is core.ShapedArray for aval in (*jaxpr.in_avals, *jaxpr.out_avals))
-    return is_plain and not jaxpr.is_high and all(map(is_passed, jaxpr.effects))
+    return is_plain and all(map(is_passed, jaxpr.effects))
 
 
 def lower_inline(ctx: Any, *operands: Any, jaxpr: Jaxpr, **_: Any) -> Any:

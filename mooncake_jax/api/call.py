@@ -44,6 +44,7 @@ class Call:
     batchings: tuple[Batching, ...] = ()  # the vmaps around it, innermost first
     config: Config | None = None
     is_optimised: bool = False  # by the pipeline, when it is lowered
+    donated: tuple[tuple[int, int], ...] = ()  # each result that will get the memory of an operand, with that operand
     transient: bool = True  # traced anew for every call, so that nothing built for it is worth keeping
 
     def __repr__(self) -> str:
@@ -85,7 +86,10 @@ def _lower_for_cpu(context: Any, *operands: Any, jaxpr: Jaxpr, call: Call, **_: 
 
     def compute(*args: Any) -> Sequence[Any]:
         program = program_of(jaxpr)
-        found = pipeline.optimised(program, under) if call.is_optimised else pipeline.with_kernels(program, under)
+        if call.is_optimised:
+            found = pipeline.optimised(program, under, {} if call.batchings else dict(call.donated))
+        else:
+            found = pipeline.with_kernels(program, under)
         return _evaluate(jaxpr, *args) if found is program else found.run(*args)
 
     return mlir.lower_fun(compute)(context, *operands)

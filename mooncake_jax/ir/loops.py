@@ -181,3 +181,14 @@ def as_while(op: Op, loop: Loop) -> Program:
         return [*carry, *ys]
 
     return stage(restated, *(atom.aval for atom in op.inputs), inline=False)[0]
+
+
+def unrolled(loop: Loop, *operands: Any, reverse: bool, **_: Any) -> list[Any]:
+    """The results of a ``scan`` of at least one step, with the steps written out."""
+    (consts, carry, xs), order = loop.split(operands), slice(None, None, -1 if reverse else 1)
+    rows = []
+    for step in range(loop.length)[order]:
+        slices = (lax.index_in_dim(x, step, keepdims=False) for x in xs)
+        carry, ys = loop.split_outputs(loop.body.run(*consts, *carry, *slices))
+        rows.append(ys)
+    return [*carry, *map(jnp.stack, zip(*rows[order]))]

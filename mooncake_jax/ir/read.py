@@ -52,6 +52,8 @@ def read(jaxpr: Jaxpr, consts: Sequence[Any], *, eager: bool = False, inline: bo
         name = eqn.primitive.name
         if name not in CALLS or (name == "jit" and _compat.has_placement(eqn.params)):
             return False
+        if name == NATIVE_CALL:  # whatever is made of this program is cut into regions anew
+            return True
         called = callee(name, eqn.params)
         if not inline and not _is_jax_function(called):
             return False

@@ -26,6 +26,13 @@ class _Call(_compat.Primitive):
         with _compat.set_current_trace(trace):
             return _evaluate(*arrays, **rest[-1])
 
+    def is_high(self, *_: Any, jaxpr: _compat.Jaxpr, form: Form) -> bool:
+        return jaxpr.is_high
+
+    def to_lojax(self, *arrays: Any, jaxpr: _compat.Jaxpr, form: Form) -> Any:
+        """JAX expands its hi-primitives before it lowers anything."""
+        return self.bind(*arrays, jaxpr=_compat.without_hi_primitives(jaxpr), form=form)
+
 
 def _evaluate(*arrays: Any, jaxpr: _compat.Jaxpr, form: Form) -> list[Any]:
     return _compat.eval_jaxpr(_compat.open_jaxpr(jaxpr), jaxpr.consts, *arrays)

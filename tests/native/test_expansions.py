@@ -23,7 +23,7 @@ def assert_like_xla(function, *args, tolerance=1e-11, **target):
         np.testing.assert_allclose(np.float64(found), np.float64(wanted), rtol=tolerance, atol=tolerance)
 
 
-BATCHES_AND_SIDES = [((), 1), ((), 3), ((37,), 2), ((2, 9), 4), ((), 7), ((21,), 5), ((), 13)]
+BATCHES_AND_SIDES = [((), 1), ((), 3), ((37,), 2), ((2, 9), 4), ((), 7), ((21,), 5), ((), 13), ((5, 9), 6), ((40,), 11)]
 
 
 @pytest.mark.parametrize(("batch", "side"), BATCHES_AND_SIDES)

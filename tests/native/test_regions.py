@@ -165,3 +165,72 @@ def test_a_fault_of_the_generator_costs_only_speed(monkeypatch):
     monkeypatch.setattr(regions, "generate", lambda *_: 1 / 0)
     with pytest.warns(RuntimeWarning, match="(?s)leaves this function to XLA.*ZeroDivisionError"):
         np.testing.assert_allclose(jax.jit(mj.grad(lambda p: orbit(p)))(P), jax.grad(orbit)(P), 1e-10)
+
+
+def test_a_table_is_filled_in_place():
+    def f(first, w):
+        table = jnp.zeros((500, 10, 10)).at[0].set(first)
+        return lax.fori_loop(1, 500, lambda i, t: t.at[i].set(jnp.tanh(t[i - 1] @ w)), table).sum()
+
+    assert_native(mj.grad(f, (0, 1)), jax.grad(f, (0, 1)), np.eye(10), np.tri(10) / 4)
+
+
+def test_a_loop_that_would_copy_its_array_at_every_step_stays_with_xla():
+    def f(x):
+        step = lambda i, y: y.reshape(-1).at[i].set(jnp.sin(y[0, i % 50])).reshape(y.shape)
+        return lax.fori_loop(0, 3000, step, x)
+
+    assert kernels(mj.jit(f), np.ones((400, 50))) == 0
+
+
+def descend(w, momentum, x):
+    gradient = mj.grad(lambda w: jnp.tanh(jnp.tanh(x @ w[0]) @ w[1]).var())(w)
+    momentum = jax.tree.map(lambda m, g: 0.9 * m + g, momentum, gradient)
+    return jax.tree.map(lambda w, m: w - m, w, momentum), momentum
+
+
+@pytest.mark.parametrize("options", [{"donate_argnums": (0, 1)}, {"donate_argnames": ("w", "momentum")}])
+def test_a_step_updates_what_is_donated_in_place(options):
+    *arrays, x = np.random.default_rng(0).normal(0, 0.1, (5, 150, 150))
+    expected = jax.jit(descend)(arrays[:2], arrays[2:], x)
+    compiled = mj.jit(descend, **options).lower(arrays[:2], arrays[2:], x).compile()
+    assert " copy(" not in compiled.as_text() and compiled.as_text().count('target="mooncake_') == 1
+    found = compiled(*jax.tree.map(jnp.array, (arrays[:2], arrays[2:], x)))
+    np.testing.assert_allclose(found, expected, atol=1e-13)
+
+
+READ_ELSEWHERE = {
+    "shifted": lambda a, b: (jnp.sin(a) + jnp.roll(a, 1, 0), jnp.sin(b) + jnp.roll(b, 1, 1)),
+    "swapped": lambda a, b: (jnp.sin(b), jnp.sin(a)),
+    "transposed": lambda a, b: (jnp.sin(a) + b.T, jnp.sin(b) + a.T),
+    "by a product": lambda a, b: (jnp.sin(a @ b) + a, jnp.sin(b @ a) + b),
+    "later": lambda a, b: (c := jnp.sin(a), jnp.sin(a * c.sum()) + b),
+    "flattened": lambda a, b: (c := jnp.sin(a), (a.ravel()[::-1] * c.sum()).reshape(b.shape)),
+    "returned": lambda a, b: (jnp.sin(a) + b, a),
+    "by a loop": lambda a, b: (c := jnp.sin(a), lax.scan(lambda h, row: (h + row, h), c[0], a)[1]),
+}
+
+
+@pytest.mark.parametrize("name", READ_ELSEWHERE)
+def test_nothing_donated_is_overwritten_before_it_is_read(name):
+    f, (a, b) = READ_ELSEWHERE[name], np.random.default_rng(0).normal(0, 1, (2, 150, 150))
+    step = mj.jit(f, donate_argnums=(0, 1))
+    assert kernels(step, a, b) == 1
+    np.testing.assert_allclose(step(jnp.array(a), jnp.array(b)), f(jnp.array(a), jnp.array(b)), atol=1e-10)
+    twice = jax.jit(lambda a: step(2 * a, 2 * a))  # XLA makes these one array
+    np.testing.assert_allclose(twice(a), f(2 * jnp.array(a), 2 * jnp.array(a)), atol=1e-10)
+
+
+def test_a_hi_primitive_does_not_cost_a_loop_its_kernel():
+    f = lambda p: orbit(p, lambda y: jnp.ldexp(y, 0) + 0.001 * jnp.searchsorted(jnp.arange(3.0), y[0]))
+    assert_native(mj.grad(f), jax.grad(f), P)
+
+
+def test_the_stages_of_a_step_and_a_batch_of_small_transposes_are_native():
+    def stages(y):
+        table = lax.fori_loop(1, 7, lambda i, k: k.at[i].set(jnp.sin(y + k.sum(0) / i)), jnp.zeros((7, 2)))
+        return y + 0.01 * lax.scan(lambda a, row: (a / 2 + row, a), y, table, reverse=True)[1][0]
+
+    assert_native(*(ad.grad(lambda p: orbit(p, stages)) for ad in (mj, jax)), P)
+    energy = lambda x: jax.vmap(lambda a: jnp.linalg.det(a.T @ jnp.linalg.inv(a + 3 * jnp.eye(2)).T))(x).sum()
+    assert_native(mj.grad(energy), jax.grad(energy), np.random.default_rng(0).uniform(size=(8000, 2, 2)))

@@ -10,10 +10,10 @@ from typing import Any
 
 from ... import tuning
 from ...ir.program import Op, Program
-from ...ir.traits import READS, REARRANGEMENTS, WRITES
+from ...ir.traits import BARRIERS, READS, REARRANGEMENTS, WRITES
 from .scalars.arithmetic import FUNCTIONS
 
-_USUAL_STEPS = 32  # of a `while`
+USUAL_STEPS = 32  # of a `while`
 _DISPATCH = 12  # XLA's time for an op of any size, given that it fuses several into one kernel
 # For each 4 bytes of an op's result.
 _FUSED = 0.02  # XLA stores more of what lies between ops
@@ -22,6 +22,8 @@ _BY_LIBRARY = 1.0  # it takes most functions of float64, and circular ones of an
 _TRANSPOSED = -0.5  # its transposes are quicker than a gather or our extra pass
 _CROSSING = -0.1  # a value that passes between a kernel and XLA's ops is stored, where it might have been fused
 _MULTIPLY_ADD = -0.001  # it is about a tenth faster at a large product with nothing round it
+_THROUGH_MEMORY = 200  # in instructions
+_FREE = BARRIERS | {"reshape", "squeeze", "transpose", "copy", "stop_gradient"}
 _CIRCULAR = ("sin", "cos", "tan", "asin", "acos", "atan", "atan2")
 
 
@@ -38,7 +40,7 @@ def _executed(program: Program, times: float = 1) -> Iterator[tuple[Op, float]]:
         length = op.params["loop"].length if "loop" in op.params else 1 / max(len(inner), 1)
         yield op, times
         for body in inner:
-            yield from _executed(body, times * (_USUAL_STEPS if length is None else length or 1))
+            yield from _executed(body, times * (USUAL_STEPS if length is None else length or 1))
 
 
 def _words(aval: Any) -> float:
@@ -60,7 +62,9 @@ def _gain(op: Op) -> float:
         return _DISPATCH
     result = op.outputs[0].aval
     if op.name == "transpose":
-        is_turned = op.params["permutation"][-1] != result.ndim - 1 and result.size > 2**14
+        # Where either last axis is short, the vectors run along another, and it is only a change of names.
+        is_long = min(result.shape[-1:] + op.inputs[0].aval.shape[-1:], default=0) >= 8 and result.size > 2**14
+        is_turned = is_long and op.params["permutation"][-1] != result.ndim - 1
         return _TRANSPOSED * _words(result) * is_turned
     if op.name == "dot_general":
         is_batch = math.prod(result.shape[: len(op.params["dimension_numbers"][1][0])]) >= 16
@@ -87,10 +91,41 @@ def is_worthwhile(programs: Iterable[Program], crossing: Iterable[Any], is_neste
     return gain + _CROSSING * sum(map(_words, crossing)) >= tuning.NATIVE_LEAST_GAIN / (4 if is_nested else 1)
 
 
+def copies_too_much(program: Program, copied: int) -> bool:
+    """Whether a kernel moves far more than its ops compute, as it would if a loop's write were not in place."""
+    ends = sum(atom.aval.size for atom in (*program.inputs, *program.outputs))
+    return copied > 8 * (work(program) + ends) + 2**16
+
+
 def suits_matrices(shape: tuple[int, ...]) -> bool:
-    """Whether to factorise these inline. That takes three times LAPACK's arithmetic, and spares its calls."""
-    count, side = math.prod(shape[:-2]), max(shape[-2:])
-    return count * (side**3 - tuning.NATIVE_LARGEST_BATCHED**3) <= tuning.NATIVE_LARGEST_MATRIX**3
+    """Whether to factorise these inline. That takes three times LAPACK's arithmetic, in whole vectors and no calls."""
+    is_alone = math.prod(shape[:-2]) == 1
+    return max(shape[-2:]) < tuning.NATIVE_LARGEST_MATRIX + is_alone
+
+
+def suits_unrolling(steps: int, body: Program) -> bool:
+    """Whether a loop is like the stages of a Runge-Kutta step, whose indices are better known beforehand."""
+    is_small = all(not programs_in(op) and all(var.aval.size <= 128 for var in op.outputs) for op in body.ops)
+    return 0 < steps <= 8 and is_small and steps * len(body.ops) <= tuning.NATIVE_MOST_UNROLLED_OPS
+
+
+def tiny_side(program: Program) -> int:
+    """The longest side of an array that is held as separate numbers.
+
+    Vectors of a few more elements save arithmetic. But to read one that was just written in parts, as the stages of a
+    Runge-Kutta step are, waits for a trip through memory.
+    """
+    gain = 0.0
+    for op, times in _executed(program):
+        shapes = [atom.aval.shape for atom in (*op.inputs, *op.outputs)]
+        size, side = max(map(math.prod, shapes), default=0), max(itertools.chain(*shapes), default=0)
+        if programs_in(op) or not tuning.NATIVE_TINY_SIDE < side <= tuning.NATIVE_SHORT_SIDE:
+            continue
+        if op.name in WRITES and size <= tuning.NATIVE_MOST_UNROLLED:
+            gain += times * _THROUGH_MEMORY
+        elif op.name not in REARRANGEMENTS | READS | _FREE:
+            gain -= times * (_multiply_adds(op) or size * (FUNCTIONS[op.name].cost if op.name in FUNCTIONS else 1))
+    return tuning.NATIVE_SHORT_SIDE if gain > 0 else tuning.NATIVE_TINY_SIDE
 
 
 def overwrites_little(program: Program) -> bool:
@@ -125,7 +160,9 @@ def work(program: Program) -> int:
     """About how many operations on elements it takes."""
 
     def operations(op: Op) -> int:
-        size = op.inputs[1].aval.size if op.name in WRITES else sum(var.aval.size for var in op.outputs)
+        if op.name in _FREE:
+            return 0
+        size = max(x.aval.size for x in op.inputs[1:]) if op.name in WRITES else sum(x.aval.size for x in op.outputs)
         return _multiply_adds(op) or size * (FUNCTIONS[op.name].cost if op.name in FUNCTIONS else 1)
 
     return int(sum(times * operations(op) for op, times in _executed(program) if not programs_in(op)))

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from ...target import Target
 from . import costs
 from .arrays import indexing, moves, products, reductions  # noqa: F401  (they register their translations)
 from .arrays.nodes import Formula, Input, Node
-from .arrays.plans import row_major_lane, shaped_for
+from .arrays.plans import Shaping, row_major_lane, shaped_for
 from .arrays.translation import TRANSLATIONS, translate, type_of
 from .code.buffers import ALIGNMENT, round_up
 from .code.builder import Code
@@ -43,6 +43,8 @@ class Kernel:
     scratch_size: int
     scratch_margin: int
     keepalive: Sequence[Any]
+    copied: int  # elements, for the cost model
+    overwrites: Mapping[int, int]  # by output, the input that it is written over
 
     def __str__(self) -> str:
         return "\n".join(printed(self.code.root))
@@ -61,11 +63,12 @@ class Kernel:
         return compiler.registered(self.text, self.vector_bits)
 
     def __call__(self, *arrays: Any) -> Sequence[Any]:
-        call = _Call(self.compiled(), self.out_avals, self.scratch_size, self.keepalive)
+        call = _Call(self.compiled(), self.out_avals, self.scratch_size, self.keepalive, self.overwrites)
         return _kernel_p.bind(*arrays, *self.constants, call=call)[:-1]
 
 
-def generate(program: Program, target: Target) -> Kernel:
+def generate(program: Program, target: Target, overwrites: Mapping[int, int] = {}) -> Kernel:
+    """``overwrites`` has, by output, an input that is not needed afterwards. It is written over that if it can be."""
     vector_bits = target.vector_bits
     code = Code(ALIGNMENT // costs.itemsize(program), vector_bits)
     memory = Memory(code, len(program.inputs), target.threads)
@@ -75,12 +78,22 @@ def generate(program: Program, target: Target) -> Kernel:
     for result in results:
         if _is_mapped_afresh(size := math.prod(result.shape) * result.dtype.itemsize):
             code.here("huge_pages", (result.pointer,), detail=size)
-    with shaped_for(vector_bits, costs.is_network(program)):
-        Body(inputs, translate(program, [*map(_laid_out, inputs)])).emit(memory, args, results)
+    with shaped_for(Shaping(vector_bits, costs.is_network(program), costs.tiny_side(program))):
+        body = Body(inputs, translate(program, [*map(_laid_out, inputs)]))
+        body.overwrites = dict(overwrites)
+        body.emit(memory, args, results)
     remove_dead(code.root)
     scratch = memory.scratch
     return Kernel(
-        code, vector_bits, program.out_avals, memory.constants, scratch.size, scratch.margin, memory.keepalive
+        code,
+        vector_bits,
+        program.out_avals,
+        memory.constants,
+        scratch.size,
+        scratch.margin,
+        memory.keepalive,
+        memory.copied,
+        body.overwrites,
     )
 
 
@@ -105,6 +118,7 @@ class _Call:
     out_avals: Sequence[Any]
     scratch_size: int
     keepalive: Sequence[Any]
+    overwrites: Mapping[int, int]
 
 
 _kernel_p = _compat.Primitive("mooncake_kernel")
@@ -115,7 +129,8 @@ _kernel_p.def_abstract_eval(lambda *_, call: [*call.out_avals, jax.core.ShapedAr
 
 def _lowered(context: Any, *operands: Any, call: _Call) -> Any:
     context.module_context.add_keepalive(call.keepalive) if call.keepalive else None
-    return jax.ffi.ffi_lowering(call.name)(context, *operands)
+    aliases = {operand: result for result, operand in call.overwrites.items()}
+    return jax.ffi.ffi_lowering(call.name, operand_output_aliases=aliases)(context, *operands)
 
 
 mlir.register_lowering(_kernel_p, _lowered, platform="cpu")

@@ -10,10 +10,11 @@ import numpy as np
 from jax import lax
 
 from ... import _compat
+from ...backends.native import costs
 from ...backends.native.arrays.translation import BFLOAT16, element_type
 from ...backends.native.expansions.table import cpu_branch, expansion
 from ...backends.native.kernel import BASIC_OPS
-from ...ir.loops import Loop
+from ...ir.loops import Loop, unrolled
 from ...ir.nests import WRAPPED
 from ...ir.program import Atom, Const, Op, Program, Var
 from ...ir.read import CALLS, callee, inner_programs, program_of
@@ -80,6 +81,8 @@ class Simplifier:
                 return self._expanded(op, functools.partial(_in_float32, op))
             if not _is_covered(op):
                 raise Unsupported(op, "there is no native code for this use of it")
+            if op.name == "scan" and costs.suits_unrolling(op.params["length"], self.basic(Loop.of(op).body)):
+                return self._expanded(op, functools.partial(unrolled, Loop.of(op)))
             return None
         if op.name in CALLS:
             if op.name == "jit" and _compat.has_placement(op.params):

@@ -10,7 +10,7 @@ import dataclasses
 import gc
 import traceback
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 from scipy import sparse
@@ -18,7 +18,7 @@ from scipy import sparse
 from ...backends.native import availability, costs
 from ...backends.native.kernel import generate
 from ...ir.nests import HOLDERS, with_bodies
-from ...ir.program import Atom, Op, Program, free_variables, prune, rename, replace_ops, splice
+from ...ir.program import Atom, Op, Program, Var, free_variables, prune, rename, replace_ops, splice
 from ...ir.stage import stage, x64_for
 from ...target import Target
 from .basic import Simplifier, Unsupported, cpu_half
@@ -36,12 +36,15 @@ class Region:
     ended_by: Sequence[Unsupported]
 
 
-def with_regions_compiled(program: Program, target: Target) -> Program:
-    """A fault of the generator's must not cost the user a program that XLA can run."""
+def with_regions_compiled(program: Program, target: Target, donated: Mapping[int, int] = {}) -> Program:
+    """``donated`` has, by output, the input whose memory JAX will give it.
+
+    A fault of the generator's must not cost the user a program that XLA can run.
+    """
     was_collecting = gc.isenabled()
     gc.disable()  # the generator makes millions of objects and frees none, so collecting would add a third to its time
     try:
-        return Partition(target)(program)
+        return Partition(target, donated=donated)(program)
     except Exception as error:
         cause = "".join(traceback.format_exception(error, limit=-3))
         warnings.warn(
@@ -58,7 +61,8 @@ def with_regions_compiled(program: Program, target: Target) -> Program:
 class Partition:
     """Call it on a program. ``regions`` gathers those found, at any depth. Without ``compiles``, it only looks."""
 
-    def __init__(self, target: Target, compiles: bool = True) -> None:
+    def __init__(self, target: Target, compiles: bool = True, donated: Mapping[int, int] = {}) -> None:
+        self._donated = donated
         self._target, self._compiles, self._simplifier = target, compiles, Simplifier(target)
         self._done: dict[tuple[Program, bool], Program] = {}
         self.regions: list[Region] = []
@@ -82,9 +86,9 @@ class Partition:
                 worthwhile[layout.epochs[group[0]]] += group
         regions = [_region(layout, group, refusals) for group in worthwhile.values()]
         self.regions += regions
-        outside = (
-            self._with_kernels(layout, regions) if regions and self._compiles and availability.works() else program
-        )
+        donors = {} if is_nested else {program.outputs[k]: program.inputs[at] for k, at in self._donated.items()}
+        is_compiled = regions and self._compiles and availability.works()
+        outside = self._with_kernels(layout, regions, donors) if is_compiled else program
         inner = lambda body: self(body, is_nested=True)
         result = replace_ops(outside, lambda op: with_bodies(op, inner) if self._is_entered(op) else None)
         return given if result is program else result
@@ -102,7 +106,7 @@ class Partition:
             return Unsupported(op, "XLA writes it in place")
         return None
 
-    def _with_kernels(self, layout: "_Layout", regions: Sequence[Region]) -> Program:
+    def _with_kernels(self, layout: "_Layout", regions: Sequence[Region], donors: Mapping[Atom, Var]) -> Program:
         program = layout.program
         absorbed = {op for region in regions for op in region.ops}.difference(layout.floating)
         inputs = [free_variables(region.ops, ()) for region in regions]
@@ -116,15 +120,19 @@ class Partition:
             results = [var for op in region.ops if op in absorbed for var in op.outputs if var in wanted]
             ops: list[Op] = []
             placed.append((region.epoch, False, ops))
-            call = self._call(Program(args, region.ops, results).pruned())
+            numbers = {var: number for number, var in enumerate(args)}
+            overwrites = {k: numbers[donors[var]] for k, var in enumerate(results) if donors.get(var) in numbers}
+            call = self._call(Program(args, region.ops, results).pruned(), overwrites)
             names.update(zip(results, splice(ops, call, args, region.ops[-1].source)))
         ordered = [op for *_, ops in sorted(placed, key=lambda each: each[:2]) for op in ops]
         return Program(program.inputs, rename(ordered, names), [names.get(atom, atom) for atom in program.outputs])
 
-    def _call(self, region: Program) -> Program:
+    def _call(self, region: Program, overwrites: Mapping[int, int]) -> Program:
+        """A call of the region's kernel; or the region itself, if its code turns out worse than was estimated."""
         basic = self._simplifier.basic(region)
         with x64_for(region):
-            return stage(generate(basic, self._target), *region.in_avals)[0]
+            kernel = generate(basic, self._target, overwrites)
+            return region if costs.copies_too_much(basic, kernel.copied) else stage(kernel, *region.in_avals)[0]
 
 
 def _region(layout: "_Layout", group: list[Op], refusals: dict[Op, Unsupported]) -> Region:

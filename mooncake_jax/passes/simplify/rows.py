@@ -14,9 +14,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ... import tuning
+from ... import _compat, tuning
 from ...ir.graph import Graph
 from ...ir.program import Atom, Op, Var, dependents
+from ...ir.read import program_of
 from ...ir.rewriter import Match, Rewrite, pattern
 from ...ir.traits import ELEMENTWISE
 from ...ir.types import nbytes
@@ -40,7 +41,8 @@ def _operand_axes(op: Op, axis: int) -> Axes | None:
         return [params["permutation"][axis]]
     if name == "reshape" and params["dimensions"] is None:
         is_same = lambda own: before[own] == shape[axis] and math.prod(before[:own]) == math.prod(shape[:axis])
-        return [*filter(is_same, range(len(before)))][:1] or None
+        own = next(filter(is_same, range(len(before))), None)
+        return None if own is None else [own]
     if name == "iota":
         return None if params["dimension"] == axis else []
     return {"dot_general": _product_axes, "gather": _gather_axes}.get(name, lambda *_: None)(op, axis)
@@ -128,6 +130,15 @@ def rows_that_are_read(op: Op, graph: Graph) -> Rewrite | None:
         return rows.of_part(size, *map(part, values, (own for _, own in rows.leaves)))
 
     return Rewrite([atom for atom, _ in rows.leaves], narrowed, f"computes {size} of {whole.aval.shape[axis]} rows")
+
+
+@pattern("custom_jvp_call", cpu=True, jit=True, frozen=True)
+def logsumexp_of_logits(op: Op, graph: Graph) -> Rewrite | None:
+    """In the newer JAX it is a call, whose rule only restates its body."""
+    body = op.params["call_jaxpr"]
+    is_known = _compat.defined_in_jax(_compat.open_jaxpr(body).debug_info) == "ops/special.py:_logsumexp_impl"
+    is_huge = is_known and any(op.outputs[0] in after for _, after in _huge_products(graph))
+    return Rewrite(op.inputs, program_of(body).run) if is_huge else None
 
 
 @pattern("slice", cpu=True, jit=True, frozen=True)

@@ -111,6 +111,9 @@ class _Slots:
             self._keys.append(numbered((jax.tree.structure(form), *jax.tree.leaves(form)) for form in branch))
             self._forms.update(zip(self._keys[-1], branch))
 
+    def __len__(self) -> int:
+        return len(self._forms)
+
     def fill(self, number: int, values: Sequence[Any]) -> list[Any]:
         given = dict(zip(self._keys[number], values, strict=True))
         return [given[key] if key in given else jax.tree.map(placeholder, form) for key, form in self._forms.items()]
@@ -133,6 +136,10 @@ class _Join:
         updates = [form.updates if isinstance(form, Pending) else () for form in forms]
         if any(updates) and all(is_small_part(_size(each), aval.size) for each in updates):
             self._slots = _Slots(updates)
+        # Every branch fills every slot, so if each wrote somewhere else the code would grow with their square.
+        if self._slots is not None and len(self._slots) > 4 * max(map(len, updates)) + 8:
+            self._slots = None
+        if self._slots is not None:
             forms = [form.base if isinstance(form, Pending) else form for form in forms]
         self._form = common_form(forms, aval)
 

@@ -57,3 +57,13 @@ def test_a_rule_that_is_not_linear_in_its_tangent_is_refused(on_tangent):
     f.defjvp(lambda primals, tangents: (jnp.sin(primals[0]), on_tangent(tangents[0])))
     with pytest.raises(mj.RuleError, match="must be linear"):
         jax.eval_shape(mj.grad(f), 1.0)
+
+
+def test_a_wide_switch_whose_branches_read_different_elements_stays_linear():
+    def f(x, count):
+        return lax.switch(x[0].astype("int32"), [lambda x, i=i: jnp.sin(x[i]) * x[i + 1] for i in range(count)], x)
+
+    x = jnp.linspace(3.0, 4.0, 1000)
+    small, large = (len(jax.jit(mj.grad(f), static_argnums=1).lower(x, n).as_text()) for n in (20, 80))
+    assert large < 5 * small
+    np.testing.assert_allclose(mj.grad(f)(x, 20), jax.grad(f)(x, 20), rtol=1e-6)

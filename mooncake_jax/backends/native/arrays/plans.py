@@ -12,6 +12,7 @@ from .... import tuning
 from ..code.indices import Place, Position
 
 Shape = tuple[int, ...]
+MATRICES_IN_VECTOR = 16  # so many small ones fill whole vectors, which none of their own axes would
 
 
 class Shaping(NamedTuple):
@@ -20,6 +21,7 @@ class Shaping(NamedTuple):
     vector_bits: int = 256
     # In a network a short leading axis is a batch, and gains nothing by being written out. Elsewhere it may be x, y, z.
     is_network: bool = False
+    tiny_side: int = tuning.NATIVE_TINY_SIDE
 
 
 _shaping = contextvars.ContextVar("shaping", default=Shaping())  # noqa: B039  (it is immutable)
@@ -27,8 +29,8 @@ shaping = _shaping.get
 
 
 @contextlib.contextmanager
-def shaped_for(vector_bits: int, is_network: bool) -> Iterator[None]:
-    token = _shaping.set(Shaping(vector_bits, is_network))
+def shaped_for(chosen: Shaping) -> Iterator[None]:
+    token = _shaping.set(chosen)
     try:
         yield
     finally:
@@ -38,7 +40,7 @@ def shaped_for(vector_bits: int, is_network: bool) -> Iterator[None]:
 def is_tiny(shape: Shape) -> bool:
     """Whether such an array is better held as separate numbers."""
     size = math.prod(shape)
-    return size == 0 or (size <= tuning.NATIVE_MOST_UNROLLED and max(shape, default=1) <= tuning.NATIVE_TINY_SIDE)
+    return size == 0 or (size <= tuning.NATIVE_MOST_UNROLLED and max(shape, default=1) <= shaping().tiny_side)
 
 
 class Plan(NamedTuple):
@@ -94,17 +96,19 @@ def _short_axes(shape: Shape, axes: Sequence[int]) -> set[int]:
 
 def plan_for(shape: Shape, lane: int | None = None) -> Plan:
     """``lane`` is the axis along which the data already lies, if that is known."""
-    return _plan_for(shape, lane, shaping().is_network, tuning.overrides)
+    return _plan_for(shape, lane, shaping(), tuning.overrides)
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan_for(shape: Shape, lane: int | None, is_network: bool, _: object) -> Plan:
+def _plan_for(shape: Shape, lane: int | None, chosen: Shaping, _: object) -> Plan:
     if is_tiny(shape):
         return Plan(shape, ())
-    if lane is None or shape[lane] <= tuning.NATIVE_TINY_SIDE:
+    if len(shape) > 1 and shape[0] == MATRICES_IN_VECTOR > max(shape[1:]):
+        lane = 0
+    elif lane is None or shape[lane] <= tuning.NATIVE_TINY_SIDE:
         lane = _lane_axis(shape)
     others = [axis for axis in range(len(shape)) if axis != lane]
-    is_long = is_network and lane == row_major_lane(shape)
+    is_long = chosen.is_network and lane == row_major_lane(shape)
     short = {axis for axis in others if shape[axis] == 1} if is_long else _short_axes(shape, others)
     return Plan(shape, (*(axis for axis in others if axis not in short), lane), lane)
 

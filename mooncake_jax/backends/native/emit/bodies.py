@@ -42,6 +42,8 @@ _LEAST_REUSED = 4096  # elements
 class Body:
     def __init__(self, inputs: Sequence[Input], outputs: Sequence[Node]) -> None:
         self.inputs, self.outputs = inputs, outputs
+        # By output, an input whose memory its destination may be. `emit` drops those that are needed too late for that.
+        self.overwrites: dict[int, int] = {}
 
     def origin(self, number: int) -> int | None:
         """The input that an output is, or comes from by updates in place."""
@@ -94,6 +96,9 @@ class Body:
         frame = _Frame(memory, dict(zip(self.inputs, args, strict=True)), placed)
         frame.owned.update((self.inputs[index], []) for index in homes.values())
         frame.sums = {outputs[k]: self.inputs[index] for k, index in homes.items() if self.accumulates(k, index)}
+        wishes = {k: (outputs[k], self.inputs[index]) for k, index in self.overwrites.items()}
+        self.overwrites = {k: self.overwrites[k] for k, pair in wishes.items() if schedule.may_overwrite(*pair)}
+        frame.overwritten = dict(wishes[k] for k in self.overwrites)
         for step in schedule.steps:
             frame.run(step, schedule.stored)
         results: list[Registers | None] = []
@@ -102,6 +107,7 @@ class Body:
             results.append(Registers.of(memory.code, node.shape, node.dtype, array.load) if target is None else None)
             if isinstance(target, Buffer) and node.size and not target.is_at(array) and not is_in_registers(node):
                 write_all(memory, target, array.load)
+                memory.copied += node.size
         for spans in frame.owned.values():
             memory.release(spans)
         return results
@@ -138,6 +144,7 @@ class _Frame:
         self._memory, self._code, self.arrays, self._placed = memory, memory.code, arrays, placed
         self.owned: dict[Node, list[Span]] = {}
         self.sums: dict[Node, Node] = {}  # each output that may go straight over the input that it adds to
+        self.overwritten: dict[Node, Node] = {}  # each output whose destination is the memory of an input
 
     def run(self, step: Step, stored: set[Node]) -> None:
         node = (step.products or step.nodes)[0]
@@ -164,6 +171,7 @@ class _Frame:
             self.arrays[node] = buffer.written()
         else:
             self._nest(step)
+        self._memory.copied += sum(each.size for each in step.nodes if isinstance(each, (Copy, Turned)))
         for each in step.finished:
             self.arrays.pop(each, None)
             self._memory.release(self.owned.pop(each, ()))
@@ -201,6 +209,7 @@ class _Frame:
             self.arrays[node] = self._take_over(node, source)
         else:
             write_all(self._memory, buffer := self._allocate(node), self.arrays[source].load)
+            self._memory.copied += node.size
             self.arrays[node] = buffer.written()
 
     def _flatten(self, node: Node, is_last: bool) -> None:
@@ -265,6 +274,7 @@ class _Frame:
         for node in step.nodes[::-1]:
             old = next((old for old in step.spent if self._may_overwrite(node, old, step)), None)
             buffers.append(self._allocate(node) if old is None else self._take_over(node, old))
+            old = self.overwritten[node] if self.overwritten.get(node) in step.spent else old
             preloads += [] if old is None else [Preload(old, node.plan)]
         return buffers, preloads
 

@@ -19,7 +19,7 @@ from ..arrays.translation import filled, scalar, translate, translates, type_of
 from ..code.buffers import Buffer
 from ..code.indices import position
 from ..code.instructions import BYTE, I64, Value
-from ..costs import has_callbacks, programs_in, work
+from ..costs import USUAL_STEPS, has_callbacks, programs_in, work
 from ..runtime.callbacks import Callback
 from .bodies import Body
 from .memory import Array, Memory, Registers, Span
@@ -32,10 +32,13 @@ _LEAST_SHARED = 8
 Held = tuple[Array, list[Span]]
 
 
-def body_of(program: Program, lanes: Sequence[int | None]) -> Body:
+def body_of(program: Program, lanes: Sequence[int | None], carried: int | None = None) -> Body:
+    """The outputs after the ``carried`` are rows of stacks, which a network would have row-major."""
     inputs = [Input(*type_of(var), lane=lane) for var, lane in zip(program.inputs, lanes, strict=True)]
     outputs = translate(program, inputs)
-    return Body(inputs, [along(x, row_major_lane(x.shape)) for x in outputs] if shaping().is_network else outputs)
+    if carried is not None and shaping().is_network:
+        outputs[carried:] = [along(x, row_major_lane(x.shape)) for x in outputs[carried:]]
+    return Body(inputs, outputs)
 
 
 class _Variables:
@@ -137,11 +140,11 @@ class _Loop(Holder):
         consts, carry, xs = loop.split(operands)
         xs = [*map(with_rows, xs)]
         lanes = [*(x.lane for x in (*consts, *carry)), *(x.lane - 1 if x.lane else None for x in xs)]
-        self._body = body_of(loop.body, lanes)
+        self._body = body_of(loop.body, lanes, loop.carry_count)
         laid_out = [*map(functools.partial(_for_products, loop), consts, self._body.inputs, loop.body.inputs)]
         if any(map(operator.is_not, laid_out, consts)):
             consts, lanes[: len(consts)] = laid_out, [x.lane for x in laid_out]
-            self._body = body_of(loop.body, lanes)
+            self._body = body_of(loop.body, lanes, loop.carry_count)
         self._test = None if loop.test is None else body_of(loop.test, lanes)
         self._homes = {
             k: at
@@ -173,7 +176,9 @@ class _Loop(Holder):
             rows = [x.row(at) if isinstance(x, Buffer) else Registers(code, x.shape[1:], x.dtype, {}) for x in xs]
             spares = [slot.get(1) if isinstance(slot, _TwoBuffers) else None for slot in slots]
             written = [*spares, *(stack.row(at) for stack, _ in stacks)]
-            for slot, result in zip(slots, self._body.emit(memory, [*consts, *carry, *rows], written, self._homes)):
+            with memory.repeated(USUAL_STEPS if loop.length is None else loop.length):
+                results = self._body.emit(memory, [*consts, *carry, *rows], written, self._homes)
+            for slot, result in zip(slots, results):
                 slot.set(result)
 
         if self._test is None and count == 0 and loop.length >= _LEAST_SHARED and not has_callbacks(loop.body):

@@ -58,6 +58,7 @@ class Memory:
 
     def __init__(self, code: Code, argument_count: int, threads: int) -> None:
         self.code, self.scratch, self._threads = code, Scratch(code.pure("scratch", (), POINTER)), threads
+        self.copied = 0  # elements that are only moved, as the kernel runs
         self.is_shared = False  # among threads, at the point that is being written
         self.constants: list[Any] = []
         self.keepalive: list[Any] = []
@@ -106,6 +107,12 @@ class Memory:
     def release(self, spans: Sequence[Span]) -> None:
         for span in spans:
             self.scratch.give_back(span)
+
+    @contextlib.contextmanager
+    def repeated(self, times: int) -> Iterator[None]:
+        before, self.copied = self.copied, 0
+        yield
+        self.copied = before + times * self.copied
 
     @property
     def is_apart(self) -> bool:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import bisect
 import collections
 import contextlib
+import functools
 import math
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any
@@ -162,6 +163,29 @@ class Schedule:
             if node in self._asked or node in self._needed:
                 self._place(node, self._asked.pop(node, {}))
         self.steps.reverse()
+
+    def may_overwrite(self, node: Node, old: Node) -> bool:
+        """Whether no element of ``old`` is read after the same one of ``node`` has been stored."""
+        if node not in self._placed or not isinstance(node, (Formula, Product)) or node.is_tiny or is_fill(node):
+            return False
+        step, last = self._stored_in[node], self._finished_in.get(old)
+        if last is None or old in self._aliased or last.rank < step.rank:
+            return False
+        places = set(node.plan.places(step.probe.positions)) if old in step.spent else set()
+        return last.rank > step.rank or (old in step.spent and step.spent[old] <= places)
+
+    @functools.cached_property
+    def _stored_in(self) -> dict[Node, Step]:
+        return {node: step for step in self.steps for node in step.nodes}
+
+    @functools.cached_property
+    def _finished_in(self) -> dict[Node, Step]:
+        return {node: step for step in self.steps for node in step.finished}
+
+    @functools.cached_property
+    def _aliased(self) -> set[Node]:
+        """The nodes whose memory may be read under another name."""
+        return {node.sources[0] for node in self.stored if is_alias(node)}
 
     def _place(self, node: Node, asked: dict[Step, set[Place]]) -> None:
         claims = (self._claimed.get(x, -1) for x in node.sources if x.size >= node.size) if self._claimed else ()

@@ -4,15 +4,35 @@ Each step works on the whole matrix under a mask. In a tiny one the steps are wr
 so that only the usual arithmetic remains.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from .... import tuning
+from ..arrays.plans import MATRICES_IN_VECTOR
 
 T = TypeVar("T")
+
+
+def in_vectors(function: Callable[..., Any], *matrices: Array, **params: Any) -> Any:
+    """A long batch goes a vector of matrices at a time, which then stay in the cache through all the steps."""
+    batch = matrices[0].shape[:-2]
+    count = math.prod(batch)
+    if count < 2 * MATRICES_IN_VECTOR or max(matrices[0].shape[-2:]) <= tuning.NATIVE_TINY_SIDE:
+        return function(*matrices, **params)
+
+    def grouped(x: Array) -> Array:
+        x = x.reshape(count, *x.shape[len(batch) :])
+        x = lax.pad(x, np.zeros((), x.dtype), [(0, -count % MATRICES_IN_VECTOR, 0), *[(0, 0, 0)] * (x.ndim - 1)])
+        return x.reshape(-1, MATRICES_IN_VECTOR, *x.shape[1:])
+
+    found = lax.map(lambda group: function(*group, **params), [*map(grouped, matrices)])
+    return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:count].reshape(*batch, *x.shape[2:]), found)
 
 
 def _steps(count: int, step: Callable[[Any, T], T], state: T) -> T:

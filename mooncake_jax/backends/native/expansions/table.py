@@ -48,7 +48,7 @@ def expansion(op: Op) -> Callable[..., Any] | str:
         return _ANY_SIZE[name]
     if name in _MATRICES:
         is_small = min(shape[-2:]) > 0 and costs.suits_matrices(shape)
-        return _MATRICES[name] if is_small else "LAPACK is faster at this size"
+        return functools.partial(linalg.in_vectors, _MATRICES[name]) if is_small else "LAPACK is faster at this size"
     if name in ("sort", "top_k"):
         length = shape[op.params["dimension" if name == "sort" else "axis"]]
         return getattr(ordering, name) if 0 < length <= tuning.NATIVE_LONGEST_SORT else "XLA is faster at this size"

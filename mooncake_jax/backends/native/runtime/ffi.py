@@ -10,8 +10,7 @@ import jax
 OFFSETS = {
     "CallFrame": {"extension_start": 8, "api": 16, "ctx": 24, "args.args": 72, "rets.rets": 112},
     "Buffer": {"data": 24},
-    "Extension_Base": {"type": 8},
-    "Metadata_Extension": {"metadata": 24},
+    "Metadata_Extension": {"extension_base.type": 8, "metadata": 24},
     "Metadata": {"api_version": 8, "traits": 32},
     "Api_Version": {"major_version": 16, "minor_version": 20},
     "Api": {
@@ -64,7 +63,7 @@ define ptr @handler(ptr %frame) nounwind {{
   %is_plain = icmp eq ptr %extension, null
   br i1 %is_plain, label %execute, label %extended
 extended:
-  %type_at = getelementptr i8, ptr %extension, i64 {OFFSETS["Extension_Base"]["type"]}
+  %type_at = getelementptr i8, ptr %extension, i64 {OFFSETS["Metadata_Extension"]["extension_base.type"]}
   %type = load i32, ptr %type_at
   %is_query = icmp eq i32 %type, 1
   br i1 %is_query, label %answer, label %execute

@@ -1,11 +1,14 @@
 """The error functions and those of the gamma function, for whole vectors."""
 
+import functools
 import math
 from fractions import Fraction
 
+import jax
 import numpy as np
 from scipy import special
 
+from .... import _compat
 from ..code.instructions import F64, Value
 from .circular import tan
 from .elementary import by_precision, decay, library, log, log1p, unless_rare, with_sign_of
@@ -72,6 +75,13 @@ _DIGAMMA_TERMS = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 
 _DIGAMMA_SHIFT = 10
 
 
+@functools.cache
+def _digamma_is_infinite_at_zero() -> bool:
+    """The older JAX gives NaN."""
+    with _compat.outside_any_trace(), jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
+        return math.isinf(jax.lax.digamma(0.0))
+
+
 def digamma(x: Value) -> Value:
     """The asymptotic series, ten steps up the recurrence; and by reflection for a negative ``x``."""
     code, y = x.block.code, (x <= 0).where(1 - x, x)
@@ -82,7 +92,8 @@ def digamma(x: Value) -> Value:
     series = inverse * code.fma(inverse, evaluate(_DIGAMMA_TERMS, inverse * inverse), 0.5)
     positive = (y > 2.0**60).where(log(y), log1p(y + (_DIGAMMA_SHIFT - 1)) - series - steps)
     fraction = x - code.apply("roundeven", x)
-    return (x <= 0).where(fraction.eq(0).where(math.nan, positive - math.pi / tan(fraction * math.pi)), positive)
+    pole = x.eq(0).where(-1 / x, math.nan) if _digamma_is_infinite_at_zero() else math.nan
+    return (x <= 0).where(fraction.eq(0).where(pole, positive - math.pi / tan(fraction * math.pi)), positive)
 
 
 def lgamma(x: Value) -> Value:
