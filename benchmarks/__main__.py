@@ -9,6 +9,7 @@ import sys
 BENCHMARKS = (
     "models",
     "simulations",
+    "structured",
     "chart",
     "ops",
     "classic",

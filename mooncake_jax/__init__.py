@@ -17,12 +17,25 @@ from .api.caches import (
 )
 from .api.differentiable import differentiable, jit
 from .api.explain import explain
+from .api.fixed_points import fixed_point
 from .api.jacobians import hessian, jacfwd, jacrev
+from .api.laplacians import hessian_diagonal, laplacian, value_grad_and_laplacian
+from .api.patterns import hessian_sparsity, jacobian_sparsity
 from .api.primitive import primitive
 from .api.rules import Signature, from_jax, frule, overlay, rrule, staged_frule, staged_rrule, zero_derivative
+from .api.sparse import sparse_hessian, sparse_jacobian
 from .api.transforms import grad, jvp, linearize, value_and_grad, vjp
 from .config import Config, RuleSet
-from .errors import CacheMismatchError, LoopMemoryError, MissingRuleError, MooncakeError, NonFiniteError, RuleError
+from .errors import (
+    CacheMismatchError,
+    ConvergenceError,
+    LoopMemoryError,
+    MissingRuleError,
+    MooncakeError,
+    NonFiniteError,
+    RuleError,
+    SparsityError,
+)
 
 _compat.lower_with_x64_if_needed("mooncake_")  # last, when all our primitives are defined
 
@@ -31,6 +44,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CacheMismatchError",
     "Config",
+    "ConvergenceError",
     "LoopMemoryError",
     "MissingRuleError",
     "MooncakeError",
@@ -38,16 +52,22 @@ __all__ = [
     "RuleError",
     "RuleSet",
     "Signature",
+    "SparsityError",
     "differentiable",
     "explain",
+    "fixed_point",
     "from_jax",
     "frule",
     "grad",
     "hessian",
+    "hessian_diagonal",
+    "hessian_sparsity",
     "jacfwd",
+    "jacobian_sparsity",
     "jacrev",
     "jit",
     "jvp",
+    "laplacian",
     "linearize",
     "nn",
     "overlay",
@@ -59,10 +79,13 @@ __all__ = [
     "prepare_pullback_cache",
     "primitive",
     "rrule",
+    "sparse_hessian",
+    "sparse_jacobian",
     "staged_frule",
     "staged_rrule",
     "testing",
     "value_and_grad",
+    "value_grad_and_laplacian",
     "vjp",
     "zero_derivative",
 ]

@@ -23,3 +23,11 @@ class NonFiniteError(MooncakeError, FloatingPointError):
 
 class LoopMemoryError(MooncakeError, MemoryError):
     """A loop cannot be reversed within ``Config.loop_memory``."""
+
+
+class ConvergenceError(MooncakeError, ArithmeticError):
+    """A fixed point, or its derivative, was not found."""
+
+
+class SparsityError(MooncakeError, MemoryError):
+    """A sparse Jacobian or Hessian would have too many entries."""

@@ -26,7 +26,7 @@ from .ad.widening import with_float32_sums
 from .corrections import divergence, jax_functions, norms, selection
 from .corrections.edges import infinities, joints, overflow, radial
 from .corrections.linalg import determinants, matrix_functions, solves, sqrtm
-from .corrections.solvers import lobpcg, minimize, tridiagonal  # noqa: F401  (minimize has a rule, and no pattern)
+from .corrections.solvers import lobpcg, minimize, tridiagonal
 from .corrections.special import densities, gamma_ratios, integrals, removable, replacing, trigonometric
 from .ir.program import Atom, Program
 from .ops.native import in_form
@@ -102,6 +102,7 @@ CORRECT = Stage(
         solves.positive_solve,
         tridiagonal.tridiagonal_eigenproblem,
         lobpcg.rayleigh_quotients,
+        minimize.implicit_minimum,
         # branches that differ between devices
         divergence.shared_values_vary_first,
         # last, as the others look for this arithmetic, which its guard would hide

@@ -138,6 +138,14 @@ NATIVE_LEAST_GAIN: float = 5000
 # Larger matrices go to LAPACK, as do batches of this size. Longer rows go to XLA's sort.
 NATIVE_LARGEST_MATRIX, NATIVE_LONGEST_SORT = 16, 64
 
+# ---- structured derivatives: `python -m benchmarks structured`
+
+SPARSE_MOST_ENTRIES = 2**27  # of a pattern, and links of its graph. At 16 bytes an entry, such a matrix takes 2 GB
+SPARSE_MOST_LINKS = 2**25  # for one product or loop. Beyond that, it is taken for dense in what it could touch
+SPARSE_MOST_STEPPED = 2**22  # ops, in all the steps of a loop that is followed step by step: about a minute
+LAPLACIAN_DENSE_SHARE = 0.6  # where an element depends on this share of the inputs, all get a slot for every one
+LAPLACIAN_MOST_SELECTED = 3  # up to so many slots, selections move them faster than a gather does
+
 overrides: tuple[tuple[str, Any], ...] = ()  # those in force, for the keys of caches
 
 

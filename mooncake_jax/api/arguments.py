@@ -168,3 +168,10 @@ def as_result(value: Any, aval: Aval) -> Any:
     if jax.typeof(value).weak_type != aval.weak_type:
         return _compat.convert(value, aval.dtype, aval.weak_type)
     return value if isinstance(value, jax.Array) else jnp.asarray(value)
+
+
+def require_real(what: str, inputs: Sequence[Any]) -> None:
+    for x in inputs:
+        aval = x if isinstance(x, jax.core.AbstractValue) else type_of(x, "Each input to differentiate")
+        if _compat.is_ref(aval) or not jnp.issubdtype(aval.dtype, jnp.floating):
+            raise TypeError(f"{what} requires real floating-point inputs, but got {aval.str_short()}.")

@@ -23,7 +23,9 @@ from ..config import Config, resolve
 from . import arguments, jacobians
 from .arguments import Argnums
 from .compiled import PreparedCache
+from .patterns import Derivative
 from .signatures import CallSignature, of_dynamic_leaves
+from .sparse import evaluated
 from .transforms import jvp, value_and_grad, vjp
 
 Function = Callable[..., Any]
@@ -97,9 +99,16 @@ def prepare_jacobian_cache(
     config: Config | None = None,
     kwargs: Mapping[str, Any] | None = None,
     static_argnames: str | Sequence[str] = (),
+    sparse: bool = False,
+    sparsity: Any = None,
 ) -> PreparedCache:
-    """``cache(*args)`` gives ``value, jacobian``, by whichever mode needs fewer passes."""
+    """``cache(*args)`` gives ``value, jacobian``, by whichever mode needs fewer passes.
+
+    With ``sparse``, or a ``sparsity``, the Jacobian is that of ``sparse_jacobian``.
+    """
     problem = _Problem(f, args, argnums, static_argnums, has_aux, config, kwargs, static_argnames)
+    if sparse or sparsity is not None:
+        return problem.prepare("sparse Jacobian", lambda *each: problem.sparse(*each, False, sparsity)[::2])
     inputs, outputs = jax.tree.leaves(problem.primal_specs), jax.tree.leaves(problem.result_specs())
     # Forward mode needs real inputs, and reverse mode real outputs.
     forward = _all_real(inputs) and (not _all_real(outputs) or _size(inputs) < _size(outputs))
@@ -144,9 +153,16 @@ def prepare_hessian_cache(
     config: Config | None = None,
     kwargs: Mapping[str, Any] | None = None,
     static_argnames: str | Sequence[str] = (),
+    sparse: bool = False,
+    sparsity: Any = None,
 ) -> PreparedCache:
-    """``cache(*args)`` gives ``value, gradient, hessian`` of a scalar function."""
+    """``cache(*args)`` gives ``value, gradient, hessian`` of a scalar function.
+
+    With ``sparse``, or a ``sparsity``, the Hessian is that of ``sparse_hessian``.
+    """
     problem = _Problem(f, args, argnums, static_argnums, has_aux, config, kwargs, static_argnames)
+    if sparse or sparsity is not None:
+        return problem.prepare("sparse Hessian", lambda *each: problem.sparse(*each, True, sparsity))
 
     def hessian(function: Function, primals: Sequence[Any]) -> tuple[Any, Any, Any]:
         first = problem.gradient_then_value(function)
@@ -232,6 +248,12 @@ class _Problem:
             return value, self.like_arguments(gradients)
 
         return value_and_gradient
+
+    def sparse(self, function: Function, primals: Sequence[Any], is_hessian: bool, pattern: Any) -> tuple[Any, ...]:
+        """The value, the gradient if it is for a Hessian, and the matrix."""
+        derivative = Derivative(function, range(len(primals)), self.has_aux, self.config, is_hessian, pattern)
+        value, first, matrix = evaluated(derivative, primals, {})
+        return value, self.like_arguments(first) if is_hessian else None, matrix
 
     def gradient_then_value(self, function: Function) -> Function:
         """The gradient as the result, and the value as its aux, for differentiating again."""

@@ -16,6 +16,7 @@ from ..ad.context import Context
 from ..ad.derivatives import SWEPT, Adjoint, Choice, Log, Snapshot, decisions
 from ..ad.registry import label
 from ..config import Config, resolve
+from ..debug.solvers import Solvers
 from ..ir.printing import printed
 from ..ir.program import Op, Program
 from ..ir.rewriter import Remark
@@ -25,6 +26,7 @@ from . import arguments
 from .arguments import Argnums
 from .compiled import in_units
 from .coverage import coverage, every_log
+from .patterns import Derivative, Sparsity
 from .regions import native_regions
 from .signatures import of_dynamic_leaves
 from .traced import Traced
@@ -54,12 +56,16 @@ class Report:
         near_misses: for code that a pattern almost took, ``"pattern at file:line: reason"``.
         coverage: the shares of the function's arithmetic in ``"fast rules"``, ``"matrix products"`` and ``"the rest"``.
         regions: the parts that are compiled natively, each with its ``operations``, ``loops`` and ``ended_by``.
+        solvers: a note for each loop that looks like a solver, whose derivative may not be that of its answer.
+        sparsity: with ``sparse``, the ``pattern``, its ``passes``, and the ``guesses`` that may have made it dense.
         stages: the names that ``after`` takes.
         forward: a jaxpr from the arrays that it reads, differentiated ones last, to the outputs and what is saved.
         reverse: a jaxpr from what the reverse pass reads, ending with the outputs' cotangents, to the gradients.
     """
 
-    def __init__(self, name: str, adjoint: Adjoint, context: Context) -> None:
+    def __init__(self, name: str, adjoint: Adjoint, context: Context, solvers: list[str]) -> None:
+        self.solvers = solvers
+        self.sparsity: Sparsity | None = None
         self._name, self._target, self._config, self._adjoint = name, context.target, context.config, adjoint
         self.regions = native_regions(adjoint, context, _line)
         self.rows = list(_rows(adjoint.log, 0, set()))
@@ -126,6 +132,8 @@ class Report:
         for region in self.regions:
             lines += [f"  - {region}", *(f"    ended by {end}" for end in region.ended_by)]
         lines += [f"Near misses:{'' if self.near_misses else ' none.'}", *(f"  - {miss}" for miss in self.near_misses)]
+        lines += ["Solvers:", *(f"  - {note}" for note in self.solvers)] if self.solvers else []
+        lines += [f"Sparsity: {self.sparsity}"] if self.sparsity else []
         return "\n".join(lines)
 
 
@@ -137,12 +145,18 @@ def explain(
     has_aux: bool = False,
     config: Config | None = None,
     kwargs: Mapping[str, Any] | None = None,
+    sparse: bool = False,
 ) -> Report:
     """Report how ``f(*args, **kwargs)`` would be differentiated in reverse under ``jit``, where the arguments are.
 
     Nothing is compiled or run, so the arrays among the arguments may be ``jax.ShapeDtypeStruct``s.
+
+    ``sparse`` adds the sparsity of its Jacobian, or of its Hessian if it gives a scalar. So does an ``f`` that came
+    from ``sparse_jacobian`` or ``sparse_hessian``.
     """
     arguments.require_callable(f)
+    if (matrix := getattr(f, "_mooncake_sparse", None)) is not None:
+        f, argnums, has_aux, config = matrix.fun, matrix.argnums, matrix.has_aux, matrix.config
     chosen, options = arguments.as_argnums(argnums), resolve(config)
     leaves, tree = jax.tree.flatten((args, arguments.keywords(kwargs)))
     arrays = {
@@ -154,9 +168,15 @@ def explain(
         given = tree.unflatten([traced_arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
         function, primals = of_dynamic_leaves(*arguments.choose(f, chosen, *given))
         with compiling_for(target):
-            traced = Traced(function, primals, has_aux, options)
+            traced = Traced(function, primals, has_aux, dataclasses.replace(options, debug=False))
+            traced.context = traced.context.replace(config=options)
+            solvers = Solvers(traced.context, warns=False)
+            solvers.checked(traced.program, traced.active, traced.wanted)
             traced.context = traced.context.replace(explains=True)
-            reports.append(Report(arguments.name_of(f), traced.fresh_adjoint(), traced.context))
+            reports.append(Report(arguments.name_of(f), traced.fresh_adjoint(), traced.context, solvers.notes))
+        if sparse or matrix:
+            is_scalar = [aval.shape for aval in traced.out_avals] == [()]
+            reports[0].sparsity = (matrix or Derivative(f, chosen, has_aux, options, is_scalar)).sparsity(*given)
 
     jax.eval_shape(derive, arrays)
     return reports[0]

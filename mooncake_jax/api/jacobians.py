@@ -126,13 +126,19 @@ def by_columns(
     if holomorphic:
         arguments.require_outputs("jacfwd", outputs, holomorphic=True)
     pushed = _on_basis(lambda tangents: pushforward(*tangents), tuple(primals), outputs, config.chunk_size)
-    columns = [_cut(stacked, inputs) for stacked in pushed]
+    return value, from_columns(value, primals, argnums, pushed), *aux
+
+
+def from_columns(value: Any, primals: Sequence[Any], argnums: Argnums, stacks: Sequence[Any]) -> Any:
+    """The Jacobian, from the tangent of each leaf of the value, stacked over all the elements of the primals."""
+    inputs = _avals(primals)
+    columns = [_cut(stacked, inputs) for stacked in stacks]
 
     def block(output: int, input: int) -> Any:
         part, rank = columns[output][input], inputs[input].ndim
         return part.transpose([*range(rank, part.ndim), *range(rank)])
 
-    return value, _nest(value, primals, argnums, block), *aux
+    return _nest(value, primals, argnums, block)
 
 
 def _avals(tree: Any) -> list[_compat.Aval]:

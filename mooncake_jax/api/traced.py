@@ -14,6 +14,7 @@ from ..ad.context import Context
 from ..ad.cotangents import dense_form, zero_cotangent, zero_tangent
 from ..ad.derivatives import Adjoint, Pushforward
 from ..config import Config
+from ..debug.solvers import Solvers
 from ..debug.watch import Watch
 from ..ir.program import Program
 from ..ir.stage import stage_user_function
@@ -65,6 +66,9 @@ class Traced:
         self.written = [index for index in self._stored if self.active[index]]
         self.wanted = [*map(is_differentiable, self.out_avals), *(self.active[index] for index in self._stored)]
         self.wanted += [False] * (len(program.outputs) - len(self.wanted))
+        if config.debug:
+            with self.precision():
+                self.program = Solvers(self.context, warns=True).checked(program, self.active, self.wanted)
 
     def precision(self) -> contextlib.AbstractContextManager[None]:
         """The context in which to derive from the program, and to run what comes of that."""

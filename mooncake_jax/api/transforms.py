@@ -52,7 +52,7 @@ def value_and_grad(
         function, primals = arguments.choose(fun, chosen, args, kwargs)
         arguments.require_inputs("grad", primals, holomorphic=holomorphic, allow_int=allow_int)
         traced = Traced(function, primals, has_aux, options)
-        _require_scalar(traced)
+        require_scalar(traced)
         arguments.require_outputs("grad", traced.out_avals, holomorphic=holomorphic)
 
         with traced.precision():
@@ -200,7 +200,7 @@ def _with_linear_map(
     return (value, linear_map, aux) if has_aux else (value, linear_map)
 
 
-def _require_scalar(traced: Traced) -> None:
+def require_scalar(traced: Traced) -> None:
     is_array = jax.tree_util.treedef_is_leaf(traced.out_tree) and traced.out_tree.num_leaves == 1
     if not is_array or traced.out_avals[0].shape != ():
         got = traced.out_tree.unflatten([aval.str_short() for aval in traced.out_avals])

@@ -80,9 +80,32 @@ def test_lobpcg_values_move_as_rayleigh_quotients():
     assert all(np.isnan(x).all() for x in undefined)
 
 
-def test_minimize_is_refused_in_reverse_but_as_the_solver_of_a_root():
+def minimum(p, start, method="BFGS", **options):
+    """At ``x = log(p)``, where the value is ``p - p * log(p)``."""
+    return minimize(lambda x, p: (jnp.exp(x) - p * x).sum(), start, (p,), method=method, options=options)
+
+
+@pytest.mark.parametrize("method", ["BFGS", "l-bfgs-experimental-do-not-rely-on-this"])
+def test_minimize_has_the_derivative_of_the_minimum_from_any_start(method):
+    p, f = jnp.array([2.0, 0.5]), lambda p, start: (lambda found: (found.x, found.fun))(minimum(p, start, method))
+    for derivative in (jax.jit(mj.jacrev(f)), jax.jit(mj.jacfwd(f))):
+        for start in (jnp.zeros(2), jnp.log(p)):
+            assert_same(derivative(p, start), (jnp.diag(1 / p), -jnp.log(p)), 1e-4, 1e-4)
+
+
+def test_minimize_to_second_order_and_under_vmap():
+    p, f = jnp.array([2.0, 0.5]), lambda p: minimum(p[None], jnp.zeros(1)).x[0]
+    assert_same(jax.jit(jax.vmap(mj.grad(mj.grad(f))))(p), -1 / p**2, 1e-4)
+    assert_same(jax.jit(mj.grad(lambda p: jax.vmap(f)(p).sum()))(p), 1 / p, 1e-4)
+
+
+def test_a_search_that_is_cut_short_has_the_derivative_of_its_steps_or_none():
+    p, f = jnp.array([2.0, 0.5]), lambda p: minimum(p, jnp.zeros(2), maxiter=1).x
+    assert_same(jax.jit(mj.jacfwd(f))(p), jax.jit(jax.jacfwd(f))(p))
+    assert jnp.isnan(jax.jit(mj.grad(lambda p: f(p).sum()))(p)).all()
+
+
+def test_minimize_as_the_solver_of_a_root():
     search = lambda p, x: minimize(lambda x: ((x - p) ** 2).sum(), x, method="BFGS").x
-    with pytest.raises(mj.MissingRuleError, match="custom_root"):
-        mj.grad(lambda p: search(p, jnp.ones(1))[0])(1.0)
     root = lambda p: lax.custom_root(lambda x: x - p, jnp.ones(1), lambda _, x: search(p, x), lambda _, t: t)[0]
     assert jax.jit(mj.grad(root))(1.0) == 1

@@ -1,0 +1,1 @@
+"""Carrying a value, its Jacobian and its second derivatives forwards through a program, in one pass."""
