@@ -4,6 +4,7 @@ Arguments, if any, name the problems to run. The column of a peer that is not in
 """
 
 import importlib.util
+import itertools
 import sys
 
 import jax
@@ -60,7 +61,7 @@ def springs(n=5000):
 
 
 def perceptron(*sizes):
-    layers = [(normal(m, n) / m**0.5, 0.1 * normal(n)) for m, n in zip(sizes, sizes[1:])]
+    layers = [(normal(m, n) / m**0.5, 0.1 * normal(n)) for m, n in itertools.pairwise(sizes)]
 
     def apply(x):
         for w, b in layers[:-1]:

@@ -52,6 +52,16 @@ def test_the_rates_of_lynx_and_hare_are_the_published_ones(tmp_path):
     assert numbers("Rates by jax", printed) == pytest.approx([0.55, 0.028, 0.80, 0.024], rel=0.05)
 
 
+def test_newton_on_a_grid(tmp_path):
+    printed = run(EXAMPLES / "newton_pde.py", "--size=63", folder=tmp_path)
+    assert numbers("Peak", printed) == pytest.approx([0.7971], abs=2e-4)  # of the equation itself
+    assert "Step 6" not in printed and (tmp_path / "bratu.png").stat().st_size
+
+
+def test_a_physics_informed_network(tmp_path):
+    assert numbers("one:", run(EXAMPLES / "physics_informed.py", "--steps=1500", folder=tmp_path))[0] < 0.01
+
+
 def test_a_gaussian_process_under_nuts(tmp_path):
     printed = run(EXAMPLES / "gaussian_process.py", "--points=40", "--samples=100", folder=tmp_path)
     for name in ("amplitude", "length", "noise"):

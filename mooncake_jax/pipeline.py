@@ -11,9 +11,12 @@ The rule of a call, a branch or a loop sends its body through the first five sta
 ``passes/remat`` what a step should save, and ``passes/loops`` which gradients can wait until after the loop.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from . import rules  # noqa: F401  (registers the built-in rules, ahead of any other)
 from .ad import bridge  # noqa: F401  (registers the rules of last resort)
@@ -28,7 +31,7 @@ from .corrections.edges import infinities, joints, overflow, radial
 from .corrections.linalg import determinants, matrix_functions, solves, sqrtm
 from .corrections.solvers import lobpcg, minimize, tridiagonal
 from .corrections.special import densities, gamma_ratios, integrals, removable, replacing, trigonometric
-from .ir.program import Atom, Program
+from .ir.program import Atom, Const, Op, Program, splice
 from .ops.native import in_form
 from .passes import platforms, reference
 from .passes.fuse import (
@@ -47,7 +50,7 @@ from .passes.joint import in_place, products, small_loops, steps, sums
 from .passes.loops import counted, flattening, hoisting
 from .passes.native.regions import Partition, Region, with_regions_compiled
 from .passes.remat.activations import recompute_activations
-from .passes.simplify import reads, rows, transposes
+from .passes.simplify import orders, reads, rows, transposes
 from .passes.stage import Draft, Stage, at_every_depth, frozen_programs
 from .target import Target
 
@@ -227,6 +230,18 @@ def pushforward(program: Program, active: Sequence[bool], wanted: Sequence[bool]
 
     derive = functools.partial(SWEEPS.pushforward, program, active, wanted)
     return for_each_platform(derive, finish, join_pushforwards, context)
+
+
+def slope(program: Program, context: Context) -> Program | None:
+    """The outputs, and then the derivative of the first, for the programs that gain by finding that forwards."""
+    if not context.fast or context.eager or context.config.debug or not orders.suits_forward_mode(program, context):
+        return None
+    plain = context.replace(config=dataclasses.replace(context.config, fast_rules=False))
+    derived = pushforward(program, [True], [True, *[False] * (len(program.outputs) - 1)], plain)
+    point, seed = derived.program.inputs
+    ops: list[Op] = []
+    outputs = splice(ops, derived.program, [point, Const(seed.aval, np.ones((), seed.aval.dtype))])
+    return orders.with_values_shared(Program([point], ops, outputs)) if derived.active[0] else None
 
 
 def optimised(program: Program, context: Context, donated: Mapping[int, int]) -> Program:

@@ -108,7 +108,7 @@ def prepare_jacobian_cache(
     """
     problem = _Problem(f, args, argnums, static_argnums, has_aux, config, kwargs, static_argnames)
     if sparse or sparsity is not None:
-        return problem.prepare("sparse Jacobian", lambda *each: problem.sparse(*each, False, sparsity)[::2])
+        return problem.prepare("sparse Jacobian", lambda *each: problem.sparse(False, sparsity, *each)[::2])
     inputs, outputs = jax.tree.leaves(problem.primal_specs), jax.tree.leaves(problem.result_specs())
     # Forward mode needs real inputs, and reverse mode real outputs.
     forward = _all_real(inputs) and (not _all_real(outputs) or _size(inputs) < _size(outputs))
@@ -162,7 +162,7 @@ def prepare_hessian_cache(
     """
     problem = _Problem(f, args, argnums, static_argnums, has_aux, config, kwargs, static_argnames)
     if sparse or sparsity is not None:
-        return problem.prepare("sparse Hessian", lambda *each: problem.sparse(*each, True, sparsity))
+        return problem.prepare("sparse Hessian", lambda *each: problem.sparse(True, sparsity, *each))
 
     def hessian(function: Function, primals: Sequence[Any]) -> tuple[Any, Any, Any]:
         first = problem.gradient_then_value(function)
@@ -249,7 +249,7 @@ class _Problem:
 
         return value_and_gradient
 
-    def sparse(self, function: Function, primals: Sequence[Any], is_hessian: bool, pattern: Any) -> tuple[Any, ...]:
+    def sparse(self, is_hessian: bool, pattern: Any, function: Function, primals: Sequence[Any]) -> tuple[Any, ...]:
         """The value, the gradient if it is for a Hessian, and the matrix."""
         derivative = Derivative(function, range(len(primals)), self.has_aux, self.config, is_hessian, pattern)
         value, first, matrix = evaluated(derivative, primals, {})

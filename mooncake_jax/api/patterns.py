@@ -88,7 +88,7 @@ class Derivative:
         self.fun, self.argnums, self.has_aux = fun, arguments.as_argnums(argnums), has_aux
         self.config, self.is_hessian, self._pattern = config, is_hessian, pattern
 
-    def differentiated(self, args: Sequence[Any], kwargs: Any, config: Config) -> tuple[Function, Sequence[Any]]:
+    def differentiated(self, config: Config, args: Sequence[Any], kwargs: Any) -> tuple[Function, Sequence[Any]]:
         """A function that gives what the matrix is the Jacobian of and then ``fun``'s own result; and its arguments."""
         function, primals = arguments.choose(self.fun, self.argnums, args, kwargs)
 
@@ -112,19 +112,20 @@ class Derivative:
             return arguments.value_and_aux(function(*primals), self.has_aux)[0]
 
         def pushed(values: Any, tangents: Any) -> Any:
-            found = jvp(*self.differentiated(*restored(values), plain), tangents, True, config=plain)[1]
+            found = jvp(*self.differentiated(plain, *restored(values)), tangents, True, config=plain)[1]
             return jax.tree.map(as_number, found)
 
         def pulled(values: Any, cotangents: Sequence[Any]) -> Any:
-            function, primals = self.differentiated(*restored(values), plain)
+            function, primals = self.differentiated(plain, *restored(values))
             result, pullback, _ = vjp(function, *primals, has_aux=True, config=plain)
             return pullback(as_seeds(result, cotangents))
 
         program, _ = stage(value, unknown)
         outputs = in_avals if self.is_hessian else program.out_avals
         forward, reverse = True, not self.is_hessian and all(x.dtype.kind != "c" for x in outputs)
+        guesses: Mapping[Op, str] = {}
         if self._pattern is not None:
-            found, guesses = _as_pattern(self._pattern, *(sum(x.size for x in xs) for xs in (outputs, in_avals))), {}
+            found = _as_pattern(self._pattern, *(sum(x.size for x in xs) for xs in (outputs, in_avals)))
         else:
             try:
                 found, guesses = detected(stage(pushed, unknown, inputs)[0], len(in_avals))

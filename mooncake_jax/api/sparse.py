@@ -58,7 +58,7 @@ def evaluated(derivative: Derivative, args: Sequence[Any], kwargs: Any) -> tuple
     from jax.experimental.sparse import BCOO  # it takes as long to import as this whole package
 
     config, sparsity = derivative.config, derivative.sparsity(args, kwargs)
-    function, primals = derivative.differentiated(args, kwargs, config)
+    function, primals = derivative.differentiated(config, args, kwargs)
     results: list[Any] = []
 
     def run() -> Any:

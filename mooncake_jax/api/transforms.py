@@ -56,8 +56,12 @@ def value_and_grad(
         arguments.require_outputs("grad", traced.out_avals, holomorphic=holomorphic)
 
         with traced.precision():
-            both = functools.partial(_both_passes, traced, traced.adjoint(), arguments.positions(chosen, len(args)))
-            outputs, cotangents, logs = both(True) if with_logs else pipeline.natively(traced.context, both)
+            if not with_logs and (forwards := pipeline.slope(traced.program, traced.context)) is not None:
+                *outputs, slope = pipeline.runner(forwards, traced.context)(*traced.args)
+                cotangents, logs = [slope.astype(traced.in_avals[0].dtype)], None
+            else:
+                both = functools.partial(_both_passes, traced, traced.adjoint(), arguments.positions(chosen, len(args)))
+                outputs, cotangents, logs = both(True) if with_logs else pipeline.natively(traced.context, both)
             value, aux = traced.value_and_aux(outputs)
             gradients = traced.in_tree.unflatten(as_cotangents(cotangents, traced.in_avals))
             gradient = arguments.per_argnums(chosen, gradients)

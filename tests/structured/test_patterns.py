@@ -165,3 +165,8 @@ def test_a_pattern_too_large_is_refused_with_its_line(last):
 
     with pytest.raises(mj.SparsityError, match=rf"reduce_sum at .*:{centred.__code__.co_firstlineno + 1} "):
         mj.jacobian_sparsity(centred, jax.ShapeDtypeStruct((300_000,), float))
+
+
+def test_a_vast_triangle_is_refused_before_it_fills_memory():
+    with pytest.raises(mj.SparsityError, match=r"at least \d+(,\d{3}){3} entries.*cumsum"):
+        mj.jacobian_sparsity(jnp.cumsum, jax.ShapeDtypeStruct((500_000,), float))

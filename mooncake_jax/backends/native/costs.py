@@ -19,6 +19,7 @@ _DISPATCH = 12  # XLA's time for an op of any size, given that it fuses several 
 _FUSED = 0.02  # XLA stores more of what lies between ops
 _SUMMED = 0.1  # it stores what it is about to sum, too
 _BY_LIBRARY = 1.0  # it takes most functions of float64, and circular ones of any float, an element at a time
+_GATHERED = 1.0  # for each single element; and it computes anew whatever it has fused into the operand
 _TRANSPOSED = -0.5  # its transposes are quicker than a gather or our extra pass
 _CROSSING = -0.1  # a value that passes between a kernel and XLA's ops is stored, where it might have been fused
 _MULTIPLY_ADD = -0.001  # it is about a tenth faster at a large product with nothing round it
@@ -75,6 +76,8 @@ def _gain(op: Op) -> float:
         return _DISPATCH + _SUMMED * _words(op.inputs[0].aval)
     if op.name in WRITES:
         return _DISPATCH + _SUMMED * max(_words(atom.aval) for atom in op.inputs[1:] or op.inputs)
+    if op.name == "gather" and set(op.params["slice_sizes"]) == {1}:
+        return _DISPATCH + _GATHERED * result.size
     if op.name == "erf" and result.dtype.itemsize == 4:  # XLA's has half the terms, and a few more ulps of error
         return -0.5 * _words(result)
     is_heavy = op.name in FUNCTIONS and FUNCTIONS[op.name].cost >= 40 and result.dtype.itemsize == 8

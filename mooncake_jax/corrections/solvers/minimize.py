@@ -30,7 +30,7 @@ _SEARCHES = ("scipy/optimize/bfgs.py:body_fun", "scipy/optimize/_lbfgs.py:body_f
 _MOST_DENSE = 1000  # unknowns
 
 
-def _parts(op: Op) -> tuple[Program, Sequence[Var], Sequence[Var]]:
+def _parts(op: Op) -> tuple[Program, Sequence[Any], Sequence[Any]]:
     """The body of a ``while``, as it was written even under ``vmap``; and its constants and its carry."""
     body, count = program_of(op.params["body_jaxpr"]), op.params["body_nconsts"]
     return body, body.inputs[:count], body.inputs[count:]

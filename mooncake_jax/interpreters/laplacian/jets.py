@@ -195,7 +195,7 @@ class Carrier:
 
         def step(carry: Any, rows: Any) -> Any:
             given = [*consts, *carry, *rows]
-            inner = [pair and Jet(layout(x), *pair) for x, pair in given]
+            inner = [Jet(layout(x), *pair) if pair else None for x, pair in given]
             asked = [*loop.split(is_moving)[1], *loop.split_outputs(wanted)[1]]
             return loop.split_outputs([*map(packed, *self.run(loop.body, [x for x, _ in given], inner, asked), asked)])
 

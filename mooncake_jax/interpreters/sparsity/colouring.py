@@ -1,6 +1,6 @@
 """Columns that share no row can be found by one pass, whose seed is their sum. They are given one *colour*.
 
-The colourings are greedy. A set of colours is the bits of an integer, so the time is linear in the entries. The
+The colourings are greedy, and take time about linear in the entries. A set of colours is the bits of an integer. The
 terms are those of Gebremedhin, Manne and Pothen, "What color is your Jacobian?" (SIAM Review, 2005).
 """
 
@@ -103,21 +103,22 @@ def coloured(pattern: sparse.csr_array, forward: bool = True, reverse: bool = Tr
 def coloured_by_symmetry(pattern: sparse.csr_array) -> Colouring:
     """A restricted star colouring: two columns that share a row may have one colour, if that row's own is lower.
 
-    So an entry can always be read in the row of whichever of its two has the higher colour.
+    So an entry can always be read in the row of whichever of its two has the higher colour. Each colour is given out in
+    turn, as by Powell and Toint.
     """
-    size = pattern.shape[0]
-    seen, colours = [0] * size, [-1] * size
-    visible = [-1] * size  # a mask of the colours that may not appear twice round each: those up to its own
-    for row, columns in _by_degree(pattern):
-        taken = 0
-        for column in columns:
-            if column != row:
-                taken |= seen[column] & visible[column] | (1 << colours[column] if colours[column] >= 0 else 0)
-        colours[row] = _lowest_free(taken)
-        bit = 1 << colours[row]
-        visible[row] = bit - 1
-        for column in columns:
-            seen[column] |= bit
+    size, waiting, colour = pattern.shape[0], list(_by_degree(pattern)), 0
+    colours, near = [-1] * size, [-1] * size  # the last colour that each was seen to be at or beside
+    while waiting:
+        left = []
+        for row, columns in waiting:
+            if near[row] == colour or colour in map(near.__getitem__, columns):
+                left.append((row, columns))
+                continue
+            colours[row] = colour
+            for column in columns:
+                if colours[column] < 0:
+                    near[column] = colour
+        waiting, colour = left, colour + 1
     found, (rows, columns) = np.array(colours, np.int64), pattern.tocoo().coords
     sources = np.minimum(found[rows], found[columns]) * size + np.where(found[rows] >= found[columns], rows, columns)
     return Colouring(found, np.full(size, -1), sources)

@@ -159,7 +159,7 @@ class _Step:
         graph.fresh(((length - 1) * count,))
         graph.link(in_each_step(sources)[1:], in_each_step(targets)[1:])
         for at in self._sliced:
-            graph.link(self._operands[at].nodes[order], in_each_step(self._args[at].nodes))
+            graph.link(nodes_of(self._operands[at])[order], in_each_step(self._args[at].nodes))
         finals = {}
         for at, result in self._carried.items():
             starts, ends = in_each_step(self._args[at].nodes), in_each_step(result)

@@ -71,7 +71,7 @@ class Graph:
         return spread(found, tuple(1 if axis in axes else size for axis, size in enumerate(nodes.shape)))
 
     def _merged(self, parts: Sequence[Array], found: Array, is_mixed: Array) -> Array:
-        if not (count := np.count_nonzero(is_mixed)):
+        if not (count := int(np.count_nonzero(is_mixed))):
             return found
         new = np.zeros(found.shape, np.int32)
         new[is_mixed] = self.fresh((count,))

@@ -1,5 +1,6 @@
 """From the graph to the pattern: for each result, the inputs that reach it."""
 
+import functools
 import itertools
 from collections.abc import Callable
 
@@ -47,9 +48,10 @@ def pattern_of(graph: Graph, inputs: Array, outputs: Array) -> sparse.csr_array:
         op = graph.origin(wanted[node - graph.count] if node >= graph.count else node)
         return too_dense(op, f"This pattern, or that of a value on the way to it, has at least {entries:,} entries")
 
-    ways = (targets, sources, ends, inputs) if is_backwards else (sources, targets, inputs, ends)
-    found = _Sets(*ways, count, refuse).matrix()
-    found = found.T.tocsr() if is_backwards else found
+    if is_backwards:
+        found = _Sets(targets, sources, ends, inputs, count, refuse).matrix().T.tocsr()
+    else:
+        found = _Sets(sources, targets, inputs, ends, count, refuse).matrix()
     sizes = np.diff(found.indptr)[rows].astype(np.int64)
     if (entries := int(sizes.sum())) > tuning.SPARSE_MOST_ENTRIES:
         raise too_dense(graph.origin(outputs[sizes.argmax()]), f"This pattern has {entries:,} entries")
@@ -103,13 +105,25 @@ class _Sets:
         if self._used + len(members) > len(self._pool):
             live = np.flatnonzero((self._readers > 0) & (self._sizes > 0))
             kept, held = self._members(live), self._sizes[live]
-            if (entries := len(kept) + len(members)) > tuning.SPARSE_MOST_ENTRIES + len(self._sizes):
-                raise self._refuse(self._culprit(live[held.argmax()]), entries)
+            entries = len(kept) + len(members)
+            least = max(entries - len(self._sizes), self._sampled if 32 * entries > tuning.SPARSE_MOST_ENTRIES else 0)
+            if least > tuning.SPARSE_MOST_ENTRIES:
+                raise self._refuse(self._culprit(live[held.argmax()]), least)
             self._pool, self._used = np.empty(2 * entries + len(self._sizes), np.int32), len(kept)
             self._pool[: len(kept)], self._starts[live] = kept, held.cumsum() - held
         self._pool[self._used : self._used + len(members)] = members
         self._starts[nodes], self._sizes[nodes] = self._used + sizes.cumsum() - sizes, sizes
         self._used += len(members)
+
+    @functools.cached_property
+    def _sampled(self) -> int:
+        """A number of entries that the matrix is all but certain to exceed, so that a vast one is refused soon."""
+        is_first = np.zeros(len(self._sizes), bool)
+        is_first[self._firsts] = True
+        before = self._before.astype(float)  # which each search would otherwise convert
+        search = functools.partial(csgraph.breadth_first_order, before, return_predecessors=False)
+        sizes = sorted(is_first[search(node)].sum() for node in np.random.default_rng(0).choice(self._lasts, 16))
+        return int(sizes[4]) * len(self._lasts) // 16  # were fewer rows so long, 12 of 16 would be a 1e-11 chance
 
     def _culprit(self, node: int) -> int:
         """The earliest node on the way to this one that has most of its members."""

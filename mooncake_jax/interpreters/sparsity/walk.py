@@ -61,8 +61,8 @@ class Walk:
         results = self._applied(op, operands)
         if op.name != "scan":
             return results
-        if (key := (op, *(x.is_known for x in operands))) not in self._counters:
-            self._counters[key] = counted(op, key[1:])
+        if (key := (op, tuple(x.is_known for x in operands))) not in self._counters:
+            self._counters[key] = counted(*key)
         if (part := self._counters[key]) is None:
             return results
         given = dict(zip(op.inputs, operands))

@@ -83,7 +83,7 @@ def is_alias(node: Node) -> bool:
 
 def is_expanding(node: Node) -> bool:
     """Whether it is large, and much larger than what it is computed from, as an array of pairs is."""
-    return node.size * node.dtype.itemsize >= tuning.NATIVE_LEAST_RECOMPUTED and node.size >= 8 * node.support
+    return node.size * node.dtype.itemsize >= tuning.NATIVE_LEAST_RECOMPUTED and node.size >= 16 * node.support
 
 
 def _first(steps: Collection[Step]) -> Step | None:
