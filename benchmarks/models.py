@@ -12,6 +12,7 @@ import mooncake_jax as mj
 from . import networks as stock
 from . import published
 from .harness import distance, import_torch, race, report, temporary_megabytes, timed
+from .hub_networks import HUB_NETWORKS
 from .library_networks import LIBRARY_NETWORKS
 from .networks import NETWORKS, JaxLayers, transformer
 from .peak import multiply_adds, multiply_adds_per_second
@@ -80,6 +81,12 @@ def libraries(names=LIBRARY_NETWORKS):
     report("libraries", "Networks in Flax, Equinox, Haiku and Keras", with_means(rows))
 
 
+def hub(names=HUB_NETWORKS):
+    report(
+        "hub", "The Flax models of transformers", with_means([compare(name, *HUB_NETWORKS[name]()) for name in names])
+    )
+
+
 def ways_of_calling(name="mobilenet"):
     loss, params, batch = NETWORKS[name]()
     loss, optimiser = functools.partial(loss, JaxLayers()), optax.adam(1e-3)
@@ -118,6 +125,7 @@ def main():
     networks()
     fine_tuning()
     libraries()
+    hub()
     ways_of_calling()
     attention_memory()
 
@@ -126,6 +134,7 @@ if __name__ == "__main__":
     chosen = sys.argv[1:]
     if not chosen:
         main()
-    for table, run in ((NETWORKS, networks), (LAYERS_OF_MODELS, fine_tuning), (LIBRARY_NETWORKS, libraries)):
+    tables = NETWORKS, LAYERS_OF_MODELS, LIBRARY_NETWORKS, HUB_NETWORKS
+    for table, run in zip(tables, (networks, fine_tuning, libraries, hub)):
         if names := [name for name in chosen if name in table]:
             run(names)

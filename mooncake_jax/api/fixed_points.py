@@ -15,7 +15,7 @@ from ..ad.site import Site
 from ..config import Config
 from . import arguments
 from .adapter import Adapter
-from .iteration import Problem, Settings, by_gmres, by_solver, distance, posed, solution
+from .iteration import Problem, Settings, by_gmres, by_solver, posed, size_of, solution
 from .primitive import primitive
 from .transforms import jvp, linearize, vjp
 
@@ -40,7 +40,7 @@ def fixed_point(
         solver: ``solver(f, start)`` gives a fixed point of ``f(x) = step(x, *args)``, which is then checked. It is
             never differentiated. By default ``f`` is iterated.
         rtol, atol: in each leaf, a step may move no element by more than ``atol + rtol * max(abs(leaf))``. With
-            ``eps`` that of the dtype, ``rtol`` is ``eps ** 0.75``, or ``eps ** (1 / 3)`` to check a ``solver``.
+            ``eps`` that of the dtype, ``rtol`` is ``eps ** 0.75``, or ``max(eps ** 0.5, 1e-6)`` for a ``solver``.
         max_steps: of the iteration, and of that for each derivative.
         linear_solver: as ``solver``, for the affine ``f`` whose fixed point is a derivative. By default that is
             iterated too, or given to GMRES if there is a ``solver``. Its tolerance is relative to the (co)tangent.
@@ -59,7 +59,7 @@ def fixed_point(
     found = start = [*map(lax.stop_gradient, start)]
     if solver is not None:
         found = [*map(lax.stop_gradient, by_solver(solver, problem, start, [*map(lax.stop_gradient, consts)]))]
-    return problem.tree.unflatten(_fixed_point(found, distance(found, start), *consts, problem=problem))
+    return problem.tree.unflatten(_fixed_point(found, size_of(*start), *consts, problem=problem))
 
 
 _fixed_point = primitive(solution)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.flatten_util import ravel_pytree
 from jax.scipy.sparse.linalg import gmres
 
 from .. import _compat
@@ -74,14 +75,11 @@ def posed(step: Function, start: Any, settings: Settings) -> tuple[Problem, list
     return Problem(program.hoisted(traced), tree, settings), leaves, [const.value for const in traced]
 
 
-def _size(*arrays: Any) -> Any:
-    sizes = (jnp.abs(x).max(initial=0) for x in arrays)
+def size_of(*arrays: Any) -> Any:
+    """The greatest among their finite elements."""
+    sizes = (jnp.abs(x).max(initial=0, where=jnp.isfinite(x)) for x in arrays)
     with any_promotion():
         return functools.reduce(jnp.maximum, sizes, np.float32(0))
-
-
-def distance(new: Sequence[Any], old: Sequence[Any]) -> Any:
-    return _size(*map(jnp.subtract, new, old))
 
 
 def by_solver(solver: Function, problem: Problem, start: Sequence[Any], consts: Sequence[Any]) -> list[Any]:
@@ -100,43 +98,52 @@ def by_solver(solver: Function, problem: Problem, start: Sequence[Any], consts: 
 
 def by_gmres(f: Function, b: Any) -> Any:
     """``f(x)`` is ``A @ x + b``."""
-    leaves = jax.tree.leaves(b)
-    tolerance = max(float(jnp.finfo(x.dtype).eps) for x in leaves) ** 0.75
-    operator = lambda x: jax.tree.map(lambda x, y, b: x - (y - b), x, f(x), b)
-    vectors = min(sum(x.size for x in leaves), _KRYLOV_VECTORS)
-    return gmres(operator, b, tol=tolerance, restart=vectors, maxiter=_RESTARTS, solve_method="incremental")[0]
+    tolerance = max(float(jnp.finfo(x.dtype).eps) for x in jax.tree.leaves(b)) ** 0.75
+    flat, unravel = ravel_pytree(b)
+    operator = lambda x: x - (ravel_pytree(f(unravel(x)))[0] - flat)
+    options = {"restart": min(flat.size, _KRYLOV_VECTORS), "maxiter": _RESTARTS, "solve_method": "incremental"}
+    return unravel(gmres(operator, flat, tol=tolerance, **options)[0])
 
 
-def _excess(settings: Settings, new: Sequence[Any], old: Sequence[Any], travelled: Any) -> Any:
-    """By how much a step is longer than it may be."""
-    worst, whole = np.float32(-np.inf), _size(*new)
-    for after, before in zip(new, old):
-        eps, change = float(jnp.finfo(after.dtype).eps), _size(after - before)
-        rtol = eps ** (1 / 3 if settings.has_solver else 0.75) if settings.rtol is None else settings.rtol
-        if settings.is_linear:
-            allowed = rtol + 8 * eps * whole
-        else:  # no relative tolerance would accept an answer of zero, so that is judged by the way that it came
-            nothing = travelled * (rtol if settings.has_solver else eps)
-            allowed = settings.atol + rtol * _size(after) + jnp.where(whole <= nothing, nothing, eps * whole)
-        worst = jnp.maximum(worst, jnp.where(jnp.isfinite(change), change - allowed, np.nan))
+def _changes(new: Sequence[Any], old: Sequence[Any]) -> list[Any]:
+    """The length of a step, in each leaf."""
+    return [jnp.where(a == b, 0, jnp.abs(a - b)).max(initial=0) for a, b in zip(new, old)]
+
+
+def _excess(settings: Settings, x: Sequence[Any], changes: Sequence[Any], earlier: Any, reach: Any) -> Any:
+    """By how much the step to ``x`` is longer than it may be. ``earlier`` has the changes of the step before.
+
+    No relative tolerance would accept a leaf that is only the rounding of the others, so that passes once it has
+    stopped shrinking. Nor an answer of zero, which passes if it is nothing beside ``reach``.
+    """
+    worst, whole = np.float32(-np.inf), size_of(*x)
+    for leaf, change, before in zip(x, changes, earlier):
+        eps, size = float(jnp.finfo(leaf.dtype).eps), size_of(leaf)
+        usual = max(eps**0.5, 1e-6) if settings.has_solver else eps**0.75
+        rtol = usual if settings.rtol is None else settings.rtol
+        if settings.is_linear:  # the right-hand side is about 1
+            allowed = rtol * (1 if settings.has_solver else jnp.minimum(size, 1)) + 8 * eps * size
+        else:
+            allowed = settings.atol + rtol * size + jnp.where(whole <= eps * reach, eps * reach, 0)
+        worst = jnp.maximum(worst, change - allowed - jnp.where(change >= before, 8 * eps * whole, 0))
     return worst
 
 
-def solution(start: Sequence[Any], travelled: Any, *consts: Any, problem: Problem) -> list[Any]:
-    """If the user's solver has found it, ``start`` is only checked, and ``travelled`` is how far that solver came."""
+def solution(start: Sequence[Any], reach: Any, *consts: Any, problem: Problem) -> list[Any]:
+    """``reach`` is the size of the user's start. If their solver has found the answer, ``start`` is that."""
     settings = problem.settings
 
     def step(x: Sequence[Any]) -> list[Any]:
         return [*map(jnp.add, problem.step(consts, x), start)] if settings.is_linear else problem.step(consts, x)
 
     def iterate(state: Any) -> Any:
-        count, x, first, _ = state
-        new = step(x)
-        first = first if settings.is_linear else jnp.where(count == 0, distance(new, x), first)
-        return count + 1, new, first, _excess(settings, new, x, first).astype(first.dtype)
+        count, x, earlier, excess = state
+        changes = _changes(new := step(x), x)
+        last_resort = jnp.where(count + 1 < settings.max_steps, 0, reach)
+        return count + 1, new, changes, _excess(settings, new, changes, earlier, last_resort).astype(excess.dtype)
 
     with any_promotion():
-        scale = _size(*start)
+        scale, is_given = size_of(*start), jnp.array([jnp.isfinite(x).all() for x in start], bool).all()
         if settings.is_linear:
             # The tolerance is then relative, and nothing underflows. By way of an integer, the unit is no part of a
             # sparsity pattern.
@@ -144,13 +151,16 @@ def solution(start: Sequence[Any], travelled: Any, *consts: Any, problem: Proble
             start = [(x / unit).astype(x.dtype) for x in start]
         if settings.has_solver:
             x = by_solver(settings.linear_solver, problem, start, consts) if settings.is_linear else start  # type: ignore[arg-type]
-            excess = _excess(settings, step(x), x, travelled)
+            excess = _excess(settings, x, _changes(step(x), x), [0] * len(x), reach)
         else:
             goes_on = lambda state: (state[0] < settings.max_steps) & (state[3] > 0)
-            _, x, _, excess = lax.while_loop(goes_on, iterate, (0, list(start), scale, jnp.full_like(scale, np.inf)))
+            endless = [jnp.full((), np.inf, jnp.finfo(x.dtype).dtype) for x in start]
+            _, x, _, excess = lax.while_loop(goes_on, iterate, (0, list(start), endless, jnp.full_like(scale, np.inf)))
+        for leaf, first in zip(x, start):  # an infinity may stay as it began, but to reach one is to diverge
+            excess = jnp.where((jnp.isfinite(leaf) | (leaf == first)).all(), excess, np.nan)
         has_converged = excess <= 0
         if settings.throw:  # a cotangent that is NaN already only passes on
-            has_failed = ~has_converged & jnp.isfinite(scale) if settings.is_linear else ~has_converged
+            has_failed = ~has_converged & is_given if settings.is_linear else ~has_converged
             has_converged &= _unless_failed(has_failed, excess, settings=settings)
         x = [(leaf * unit).astype(leaf.dtype) for leaf in x] if settings.is_linear else x
         return [jnp.where(has_converged, leaf, np.nan) for leaf in x]
@@ -164,8 +174,8 @@ def _raise_if(settings: Settings, has_failed: Any, excess: Any) -> Any:
     how = f"by its {name}" if settings.has_solver else f"in {settings.max_steps} steps"
     state = f"a step is still {worst:.3g} longer than it may be" if np.isfinite(worst) else "a step is not finite"
     raise ConvergenceError(
-        f"{what} at {settings.line} did not converge {how}: {state}. Raise max_steps or rtol, give it another "
-        f"{name}, or pass throw=False to get NaN."
+        f"{what} at {settings.line} did not converge {how}: {state}. Raise max_steps, rtol or atol, give it "
+        f"another {name}, or pass throw=False to get NaN."
     )
 
 

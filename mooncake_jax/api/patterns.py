@@ -16,7 +16,7 @@ from .. import _compat
 from ..ad.cotangents import zero_tangent
 from ..ad.registry import OWNER_PARAM, has_user_rule, label
 from ..config import Config, resolve
-from ..errors import MissingRuleError
+from ..errors import MissingRuleError, RuleError
 from ..interpreters.sparsity.colouring import Colouring, coloured, coloured_by_symmetry
 from ..interpreters.sparsity.detection import detected
 from ..ir.nests import bodies_of
@@ -100,8 +100,8 @@ class Derivative:
         return first, primals
 
     def sparsity(self, args: Sequence[Any], kwargs: Any, static_argnums: Argnums | None = None) -> Sparsity:
-        """Without ``static_argnums``, Python's integers keep their values, as they do under ``grad``."""
-        unknown, restored = _abstracted(args, kwargs, static_argnums)
+        """Without ``static_argnums``, Python numbers, and indices and masks that are not traced, keep their values."""
+        unknown, restored = _abstracted(args, kwargs, arguments.positions(self.argnums, len(args)), static_argnums)
         plain = dataclasses.replace(self.config, fast_rules=False, debug=False)
         chosen = lambda values: arguments.choose(self.fun, self.argnums, *restored(values))
         inputs = jax.tree.map(_type_of, chosen(unknown)[1])
@@ -122,22 +122,23 @@ class Derivative:
 
         program, _ = stage(value, unknown)
         outputs = in_avals if self.is_hessian else program.out_avals
-        forward, reverse = True, not self.is_hessian and all(x.dtype.kind != "c" for x in outputs)
+        forward, reverse = True, all(x.dtype.kind != "c" for x in outputs)
+        try:
+            linear, count = stage(pushed, unknown, inputs)[0], len(in_avals)
+        except (MissingRuleError, RuleError):  # a pullback that is a callback, or is not linear, gives no forward mode
+            if not reverse:
+                raise
+            seeds = [x if is_differentiable(x) else x.update(dtype=np.dtype("f4")) for x in outputs]
+            linear, count, forward = stage(pulled, unknown, seeds)[0], len(seeds), False
         guesses: Mapping[Op, str] = {}
-        if self._pattern is not None:
-            found = _as_pattern(self._pattern, *(sum(x.size for x in xs) for xs in (outputs, in_avals)))
+        if self._pattern is None:
+            found, guesses = detected(linear, count)
+            found = found if forward else found.T
         else:
-            try:
-                found, guesses = detected(stage(pushed, unknown, inputs)[0], len(in_avals))
-            except MissingRuleError:  # a rule made of callbacks may have no forward mode
-                if not reverse:
-                    raise
-                seeds = [x if is_differentiable(x) else x.update(dtype=np.dtype("f4")) for x in outputs]
-                found, guesses = detected(stage(pulled, unknown, seeds)[0], len(seeds))
-                found, forward = found.T, False
+            found = _as_pattern(self._pattern, *(sum(x.size for x in xs) for xs in (outputs, in_avals)))
         found = sparse.csr_array(found + found.T if self.is_hessian else found)
         found.sum_duplicates()
-        if self.is_hessian and not _may_be_skew(program, self.config):
+        if self.is_hessian and forward and not _may_be_skew(program, self.config):
             return Sparsity(found, guesses, coloured_by_symmetry)
         return Sparsity(found, guesses, functools.partial(coloured, forward=forward, reverse=reverse))
 
@@ -158,14 +159,21 @@ def _type_of(leaf: Any) -> Any:
     return leaf if isinstance(leaf, jax.core.AbstractValue) else arguments.type_of(leaf, "Each input to differentiate")
 
 
-def _abstracted(args: Sequence[Any], kwargs: Any, static_argnums: Argnums | None) -> tuple[dict[int, Any], Function]:
+def _abstracted(
+    args: Sequence[Any], kwargs: Any, chosen: Sequence[int], static_argnums: Argnums | None
+) -> tuple[dict[int, Any], Function]:
     """The types of the leaves whose values must not matter, and a function from others like them to the arguments."""
     given = () if static_argnums is None else arguments.as_argnums(static_argnums, "static_argnums")
     static = arguments.positions(given, len(args), "static_argnums")
 
     def is_unknown(path: KeyPath, leaf: Any) -> bool:
-        is_static = isinstance(leaf, int) if static_argnums is None else path[0].idx == 0 and path[1].idx in static
-        return is_dynamic(leaf) and not isinstance(leaf, jax.Ref) and not is_static
+        position = path[1].idx if path[0].idx == 0 else None
+        if not is_dynamic(leaf) or isinstance(leaf, jax.Ref) or position in static:
+            return False
+        is_data = isinstance(leaf, _compat.Tracer) or (
+            not isinstance(leaf, float) and is_differentiable(_type_of(leaf))
+        )
+        return is_data or static_argnums is not None or position in chosen
 
     leaves, tree = jax.tree.flatten_with_path((tuple(args), kwargs))
     unknown = {number: _type_of(leaf) for number, (path, leaf) in enumerate(leaves) if is_unknown(path, leaf)}
@@ -193,9 +201,11 @@ def _may_be_skew(program: Program, config: Config) -> bool:
     """Whether it has a rule of the user's. That need not be the gradient of anything, so its Hessian may be skew."""
 
     def is_users(op: Op) -> bool:
-        if op.name in ("custom_jvp_call", "custom_vjp_call"):
+        if op.name == "custom_jvp_call":
             return _compat.defined_in_jax(_compat.open_jaxpr(op.params["call_jaxpr"]).debug_info) is None
-        return op.name == "call_hi_primitive" or OWNER_PARAM in op.params or has_user_rule(op, config)
+        return (
+            op.name in ("custom_vjp_call", "call_hi_primitive") or OWNER_PARAM in op.params or has_user_rule(op, config)
+        )
 
     seen, pending = {program}, [program]
     while pending:

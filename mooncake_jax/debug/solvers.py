@@ -3,11 +3,12 @@
 import functools
 import warnings
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 
 from .. import _compat
-from ..ad.activity import active_variables, bits, op_dependencies, union, wanted_variables
+from ..ad.activity import active_variables, bits, members, op_dependencies, union, wanted_variables
 from ..ad.context import Context
 from ..ad.registry import OWNER_PARAM
 from ..ir.loops import Loop
@@ -48,15 +49,17 @@ def _stops_at_tolerance(loop: Loop, active: Sequence[bool]) -> bool:
     left = [atom for at, atom in zip(loop.carried, loop.body.outputs) if test.inputs[at] in read]
     for program, ops in ((test, test.ops), (loop.body, prune(loop.body.ops, left, keep_effects=False))):
         found = _touched(ops, (var for var, flag in zip(program.inputs, reached) if flag))
-        if any(op.name in ("sub", "abs") and is_float(op.outputs[0]) and op.outputs[0] in found for op in ops):
+        if any(op.name in ("sub", "abs", "sqrt") and is_float(op.outputs[0]) and op.outputs[0] in found for op in ops):
             return True
     return False
 
 
 def _hangs_on_comparisons(op: Op, active: Sequence[bool], wanted: Sequence[bool], context: Context) -> bool:
     """Whether an operand changes the result that is carried, and yet no derivative passes between them."""
-    loop, smooth = Loop.of(op), union(op_dependencies(op, context), bits(wanted)) & bits(active)
-    if smooth and loop.test is None:  # a simulation may well have thresholds
+    loop, smooth = Loop.as_written(op), union(op_dependencies(op, context), bits(wanted)) & bits(active)
+    if loop.test is None and any(
+        at not in loop.carried for at in members(smooth)
+    ):  # a simulation may well have thresholds
         return False
     reached = _touched_in(
         loop, [flag and at not in loop.carried and not smooth >> at & 1 for at, flag in enumerate(active)]
@@ -100,7 +103,7 @@ class Solvers:
             if self._warns:
                 warnings.warn(self.notes[-1], RuntimeWarning, stacklevel=2)
         inner = with_bodies(op, functools.partial(self._checked_body, op, active))
-        if op.name != "while" or not _stops_at_tolerance(Loop.of(op), active):
+        if op.name != "while" or not _stops_at_tolerance(Loop.as_written(op), active):
             return inner
         self.notes.append(f"{where} looks like a solver. Its steps are differentiated, however few. {_WAY_OUT}")
 
@@ -109,8 +112,8 @@ class Solvers:
                 message = f"{where} ran no step, so its derivative is that of its start. {_WAY_OUT}"
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
 
-        def watched(*args: object) -> object:
-            jax.debug.callback(report, Loop.of(op).goes_on((), args))
+        def watched(*args: Any) -> Any:
+            jax.debug.callback(report, Loop.as_written(op).goes_on((), args).all())
             return (inner or op).run(*args)
 
         return staged_for(op, watched, op.inputs, inline=False) if self._warns else None

@@ -41,8 +41,17 @@ class Loop:
             return Loop(program_of(op.params["jaxpr"]), *_compat.scan_counts(op.params), length=op.params["length"])
         test, body = program_of(op.params["cond_jaxpr"]), program_of(op.params["body_jaxpr"])
         if ("while", test) not in body.memo:
-            body.memo["while", test] = _while(test, body, op.params["cond_nconsts"], op.params["body_nconsts"])
+            loop = Loop.as_written(op)
+            body.memo["while", test] = _in_lockstep(loop) if test.out_avals[0].shape else loop
         return body.memo["while", test]
+
+    @staticmethod
+    def as_written(op: Op) -> Loop:
+        """Under ``vmap``, the test of a ``while`` then has an answer for each example."""
+        if op.name == "scan":
+            return Loop.of(op)
+        test, body = program_of(op.params["cond_jaxpr"]), program_of(op.params["body_jaxpr"])
+        return _while(test, body, op.params["cond_nconsts"], op.params["body_nconsts"])
 
     @property
     def carried(self) -> range:
@@ -80,12 +89,12 @@ def _while(test: Program, body: Program, test_consts: int, body_consts: int) -> 
     inputs = [*test.inputs[:test_consts], *unused(body.inputs[:body_consts]), *test.inputs[test_consts:]]
     test = Program(inputs, test.ops, test.outputs)
     body = Program([*unused(inputs[:test_consts]), *body.inputs], body.ops, body.outputs)
-    loop = Loop(body, test_consts + body_consts, len(body.outputs), test)
-    return _in_lockstep(loop, test) if test.out_avals[0].shape else loop
+    return Loop(body, test_consts + body_consts, len(body.outputs), test)
 
 
-def _in_lockstep(loop: Loop, test: Program) -> Loop:
+def _in_lockstep(loop: Loop) -> Loop:
     """``vmap`` leaves a loop that has a test for each example. It runs while any goes on, and the rest stand still."""
+    test: Any = loop.test
 
     def step(*args: Any) -> list[Any]:
         (running,) = test.run(*args)

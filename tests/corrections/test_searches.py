@@ -109,3 +109,8 @@ def test_minimize_as_the_solver_of_a_root():
     search = lambda p, x: minimize(lambda x: ((x - p) ** 2).sum(), x, method="BFGS").x
     root = lambda p: lax.custom_root(lambda x: x - p, jnp.ones(1), lambda _, x: search(p, x), lambda _, t: t)[0]
     assert jax.jit(mj.grad(root))(1.0) == 1
+
+
+def test_minimize_along_a_valley_of_minima():
+    f = lambda a: minimize(lambda x: (x[0] - x[1] - a) ** 2, jnp.zeros(2), method="BFGS").x
+    assert_same(jax.jit(mj.jacrev(f))(1.0), jnp.array([0.5, -0.5]))

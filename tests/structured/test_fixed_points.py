@@ -72,6 +72,29 @@ def test_answers_that_are_tiny_zero_or_float32():
     assert single.dtype == np.float32 and single == pytest.approx(100, 1e-3)
 
 
+def test_a_long_first_step_does_not_loosen_the_tolerance():
+    cube_root = lambda a: mj.fixed_point(lambda x: x - (x**3 - a) / (3 * x**2), np.float32(1e-4))
+    assert mj.value_and_grad(cube_root)(np.float32(8)) == pytest.approx((2, 1 / 12), 1e-5)
+    assert root(1e-40) == pytest.approx(1e-20, rel=1e-10, abs=0)
+    with pytest.raises(mj.ConvergenceError):
+        mj.fixed_point(jnp.cos, np.float32(1000), solver=lambda f, x: 3.0)
+
+
+@pytest.mark.parametrize("solver", [None, lambda f, x: lax.fori_loop(0, 3000, lambda _, x: f(x), x)])
+def test_leaves_of_very_different_sizes_and_types(solver):
+    step = lambda x, a: (1e5 * a + 0 * x[0], (0.99 * x[1] + 0.01 * a).astype("f4"))
+    f = lambda a: mj.fixed_point(step, (0.0, np.float32(0)), a, solver=solver)
+    assert mj.grad(lambda a: f(a)[1])(1.0) == pytest.approx(1, 2e-3)
+    if solver is None:
+        np.testing.assert_allclose(mj.jvp(f, (1.0,), (1.0,)), [[1e5, 1], [1e5, 1]], 2e-3)
+
+
+def test_shortest_paths_start_at_infinity():
+    lengths = np.array([[0, 1, 5, np.inf], [np.inf, 0, 1, np.inf], *np.where(np.eye(4)[2:], 0, np.inf)])
+    relax = lambda far: (far[:, None] + lengths).min(0)
+    assert mj.fixed_point(relax, np.array([0, *[np.inf] * 3])).tolist() == [0, 1, 2, np.inf]
+
+
 def test_a_solver_may_find_a_repelling_point_and_close_over_anything():
     f = lambda b: mj.fixed_point(lambda x: 3 * x + b, jnp.zeros(4), solver=lambda f, x: -b / 2)
     assert_same(jax.jit(mj.jacrev(f))(B), -jnp.eye(4) / 2, 1e-10, 1e-12)
@@ -151,6 +174,8 @@ def bisection(a, top=9.0):
 TRAPS = {
     "ran no step": newton,
     "while at .* ran no step": lambda a: lax.map(newton, a * jnp.ones(1))[0],
+    "ran no step, so": lambda a: jax.vmap(newton)(a * jnp.array([1, 2.0])).sum(),
+    "scan at .* as a bisection": lambda a: lax.fori_loop(0, 40, lambda _, ends: halved(a, ends), (0.0, a + 1))[0],
     "while at .* comparisons alone": bisection,
     "comparisons alone, as": lambda a: bisection(a, a + 1),
     "scan at .* comparisons alone": lambda a: lax.fori_loop(0, 40, lambda _, ends: halved(a, ends), (0.0, 9.0))[0],
@@ -174,4 +199,5 @@ def test_other_loops_are_left_in_peace():
         assert not mj.explain(f, 4.0).solvers
     with warnings.catch_warnings(action="error"):
         assert mj.grad(newton, config=mj.Config(debug=True))(9.0) == pytest.approx(1 / 6)
+        mj.grad(lambda a: jax.vmap(newton)(a).sum(), config=mj.Config(debug=True))(jnp.array([9.0, 16.0]))
         jax.effects_barrier()

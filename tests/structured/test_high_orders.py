@@ -26,7 +26,7 @@ def test_training_on_a_third_derivative(activation):
 
 def test_each_order_adds_one_product_to_a_layer():
     jaxpr = jax.make_jaxpr(lambda w: residuals(mj, 6, jnp.tanh, w))(WEIGHTS)
-    assert sum(eqn.primitive.name == "dot_general" for eqn in equations(jaxpr)) <= 2 + 7 + 1
+    assert sum(eqn.primitive.name == "dot_general" for eqn in equations(jaxpr)) <= 2 + 7 + 2
 
 
 def test_aux_and_an_infinite_slope_beside_the_number():
@@ -34,3 +34,11 @@ def test_aux_and_an_infinite_slope_beside_the_number():
     assert jax.jit(mj.value_and_grad(f, has_aux=True))(4.0) == ((8, 8), 1)
     g = lambda x: (jnp.stack([x, 0.0]) ** 2 @ np.array([4.0, 1.0]), 2 * x)
     assert jax.jit(mj.value_and_grad(g, has_aux=True))(4.0) == ((64, 8), 32)
+
+
+def test_an_integer_and_a_tangent_that_would_overflow():
+    assert (
+        jax.jit(mj.grad(lambda k: jnp.tanh(WEIGHTS[2] * k) @ WEIGHTS[2], allow_int=True))(3).dtype == jax.dtypes.float0
+    )
+    f = lambda t: jnp.log(jnp.exp(np.float32([100, 1]) * t) @ np.float32([1, 1]))
+    assert jax.jit(mj.grad(f))(np.float32(0.87)) == pytest.approx(100)

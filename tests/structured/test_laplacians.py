@@ -108,3 +108,25 @@ def test_mistakes():
         mj.laplacian(jnp.sin)(1j)
     with pytest.raises(TypeError, match="scalar-output"):
         mj.hessian_diagonal(jnp.sin)(X)
+
+
+EYE = np.eye(5, dtype=bool)
+MASKED = {
+    "contact": lambda x, _: jax.nn.relu(x) ** 1.5 + jnp.sqrt(jnp.maximum(x, 0)) + jnp.clip(x, 0, 1) ** 0.5,
+    "zero diagonal": lambda _, squares: jnp.exp(-jnp.sqrt(2 * jnp.where(EYE, 0, squares).T)),
+    "infinite diagonal": lambda _, squares: 1 / jnp.asarray(squares).at[np.arange(5), np.arange(5)].set(np.inf) ** 3,
+    "padding": lambda x, _: jnp.sqrt(jnp.pad(x**2 + 1, 1).sum(0)),
+}
+
+
+@pytest.mark.parametrize("name", MASKED)
+def test_an_infinite_slope_at_a_constant_is_dropped(name):
+    f = lambda x: MASKED[name](x, ((x[:, None] - x) ** 2).sum(-1)).sum()
+    slope, step = jax.jit(jax.vmap(f)), 1e-4 * np.eye(15).reshape(15, 5, 3)
+    differences = ((slope(X + step) + slope(X - step) - 2 * f(X)) / 1e-8).reshape(X.shape)
+    assert_same(jax.jit(mj.hessian_diagonal(f))(X), differences, 1e-3, 1e-4)
+    assert_same(jax.jit(mj.laplacian(f))(X), differences.sum(), 1e-3)
+
+
+def test_a_slope_that_is_only_zero_here_is_not_taken_for_a_constant():
+    assert jnp.isnan(mj.laplacian(lambda x: jnp.sqrt(x * x * x * x))(0.0))

@@ -5,12 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental.sparse import BCOO
 
 import mooncake_jax as mj
 from tests.records import normal
 
 pytestmark = pytest.mark.usefixtures("x64")
 BAND = np.triu(np.tril(normal(6, 6), 1), -1)
+with jax.enable_x64():
+    SPARSE = BCOO.fromdense(BAND)
 PLACES = np.array([4, 0, 4, 9, -1])
 
 
@@ -76,6 +79,13 @@ EXACT = {
     "branch on a counter": lambda x: lax.map(lambda i: lax.cond(i < 3, lambda: x[0], lambda: x[i]), jnp.arange(6)),
     "while": lambda x: lax.while_loop(lambda y: y.sum() < 99, lambda y: y + 3 + x[::-1] ** 2, x),
     "checkpoint and jit": lambda x: jax.checkpoint(jax.jit(lambda x: x[1:] * x[:-1]))(jax.nn.softplus(x)),
+    "built matrices": lambda x: jnp.stack(
+        [jnp.diag(jnp.linspace(1, 2, 5), 1) @ x, jnp.tril(2 * jnp.asarray(BAND)).T @ jnp.triu(BAND).at[0, 0].set(0) @ x]
+    ),
+    "assembled matrix": lambda x: jnp.zeros((6, 6)).at[np.arange(5), np.arange(1, 6)].add(x[:-1]) @ x,
+    "resize": lambda x: jax.image.resize(x, (11,), "linear"),
+    "sparse product": lambda x: SPARSE @ x,
+    "random constants": lambda x: x[jax.random.permutation(jax.random.key(0), 6)],
     "empty": lambda x: jnp.concatenate([x[:0], x[:2] + x[:0].sum(), jnp.ones(1)]),
 }
 
@@ -91,6 +101,7 @@ def test_exact_patterns(name):
 DATA = {
     "row by data": (lambda x: x[jnp.argmax(x[:, 0])], np.tile(np.eye(2), 3)),
     "write by data": (lambda x: x.at[jnp.argmax(x[:, 0])].set(x[0] ** 2), np.eye(6) + np.tile(np.eye(2, 6), (3, 1))),
+    "one of each row": (lambda x: x[jnp.arange(3), x.argmax(1)], np.repeat(np.eye(3), 2, 1)),
     "sort": (lambda x: jnp.sort(x, 0), np.tile(np.eye(2), (3, 3))),
     "branches": (lambda x: lax.cond(x[0, 0] > 0, lambda: x[0], lambda: x[2]), np.eye(2, 6) + np.eye(2, 6, 4)),
     "maximum": (
@@ -116,6 +127,11 @@ def test_a_comparison_that_rounding_could_turn_keeps_both_sides():
     f = lambda x: jnp.where(jnp.arange(50) / 49 * 49 < np.arange(50), x, x[::-1])[1::48]
     np.testing.assert_array_equal(mj.jacobian_sparsity(f, np.zeros(50)).nonzero(), [[0, 0, 1, 1], [1, 48, 0, 49]])
     assert mj.jacobian_sparsity(lambda x: jnp.where(jnp.linspace(0, 1, 6) < 0.5, x, 0), np.zeros(6)).nnz == 3
+
+
+def test_the_sign_of_a_cancellation_is_not_trusted():
+    f = lambda x: jnp.where(jnp.sign((jnp.arange(101) * 0.1 - 5) * 3 - (jnp.arange(101) * 0.3 - 15)) > 0, x, 0)
+    assert mj.jacobian_sparsity(f, np.zeros(101)).nnz == 101
 
 
 def test_a_ref():

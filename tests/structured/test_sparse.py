@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
+from jax.experimental.ode import odeint
 from jax.experimental.sparse import BCOO
 from jax.flatten_util import ravel_pytree
 
@@ -143,3 +144,19 @@ def test_mistakes():
         mj.sparse_jacobian(chain)(np.arange(3))
     with pytest.raises(TypeError, match="scalar-output"):
         mj.sparse_hessian(chain)(X)
+
+
+def test_a_custom_gradient_may_be_skew():
+    product = jax.custom_gradient(lambda a, b: (a * b, lambda g: (g * b, 0 * g)))
+    assert mj.sparse_hessian(lambda x: product(*x))(np.ones(2)).todense().tolist() == [[0, 1], [0, 0]]
+
+
+@pytest.mark.parametrize("sparsity", [None, np.eye(3)])
+def test_odeint_which_has_no_forward_mode(sparsity):
+    f = lambda y: odeint(lambda y, t: -y, y, jnp.arange(2.0))[1]
+    assert_same(jax.jit(mj.sparse_jacobian(f, sparsity=sparsity))(X[:3]).todense(), np.eye(3) / np.e, 1e-6)
+
+
+def test_python_numbers_and_masks_among_the_other_arguments():
+    matrix = mj.sparse_jacobian(lambda x, mask, a: x[mask] * (a if a > 0 else 1))(X, X > 0, 0.5)
+    assert_same(matrix.todense(), np.eye(12)[X > 0] / 2)

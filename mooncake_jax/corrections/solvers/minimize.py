@@ -68,7 +68,10 @@ def _newton_step(product: Callable[[Any], Any], b: Any) -> Any:
     """Any leading axes are those of ``vmap``."""
     if b.shape[-1] <= _MOST_DENSE:
         hessians = jax.jacfwd(lambda v: product(jnp.broadcast_to(v, b.shape)))(jnp.zeros(b.shape[-1], b.dtype))
-        return jnp.linalg.solve(hessians, b[..., None])[..., 0]
+        # Along a valley of minima, the nearest is taken.
+        is_singular = (jnp.linalg.slogdet(lax.stop_gradient(hessians))[0] == 0)[..., None, None]
+        inverses = jnp.linalg.inv(jnp.where(is_singular, jnp.eye(b.shape[-1], dtype=b.dtype), hessians))
+        return jnp.matvec(jnp.where(is_singular, jnp.linalg.pinv(hessians), inverses), b)
     solve = lambda product, b: cg(product, b, tol=float(jnp.finfo(b.dtype).eps) ** 0.75)[0]
     return lax.custom_linear_solve(product, b, solve, symmetric=True)
 
@@ -116,5 +119,6 @@ def minimisation(site: Site) -> None:
     if loop_origin(site.op) in _SEARCHES:
         raise MissingRuleError(
             f"This use of jax.scipy.optimize.minimize{site.where} has no reverse mode, because its objective could not "
-            "be told apart from its steps. Call it as the solver of mj.fixed_point, with a step of gradient descent."
+            "be told apart from its steps. Call it as the solver of jax.lax.custom_root, with the "
+            "gradient as the function."
         )

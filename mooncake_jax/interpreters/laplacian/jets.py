@@ -35,6 +35,7 @@ from ..sparsity.facts import Fact
 from ..sparsity.moves import Array
 from ..sparsity.reach import incidence
 from ..sparsity.walk import Walk, nodes_of
+from .constants import moving_elements
 from .layouts import Layout, narrowed, rearranged, shared, summed_into
 
 
@@ -45,6 +46,7 @@ class Jet:
     layout: Layout
     first: Any
     second: Any  # or `None` for zero
+    moves: Any = None  # false at the elements that a selection has made constant, if any has
 
 
 Jets = Sequence[Jet | None]
@@ -87,7 +89,7 @@ class Carrier:
 
     def _moved(self, jet: Jet, new: Layout, by_slot: Callable[[Any], Any], whole: Callable[[Any], Any]) -> Jet:
         second = None if jet.second is None else (by_slot if self._is_diagonal else whole)(jet.second)
-        return Jet(new, by_slot(jet.first), second)
+        return Jet(new, by_slot(jet.first), second, jet.moves)
 
     def _through(
         self, op: Op, args: Sequence[Any], jets: Jets, wanted: Sequence[bool], facts: Sequence[Fact]
@@ -107,16 +109,18 @@ class Carrier:
         rule = built.derivative
         if is_alike:
             after = [Layout.uniform(layouts[0].table[0], len(var.aval.shape)) for var in op.outputs]
-            return self._by_rule(rule, args, jets, after)
+            return self._by_rule(op, rule, args, jets, after)
         parts, count = _elementwise_parts(op, layouts) if is_elementwise else self._parts(rule, jets, facts)
         table, groups = shared(layouts, parts[: len(layouts)], count)
         new = [Layout(table, narrowed(_filled(np.append(groups, -1)[part]))) for part in parts]
         after = new[len(layouts) :]
         if is_plain and op.name == "reduce_sum" and jets[0] and table.shape[1] > 2 * layouts[0].slots:
             into = functools.partial(summed_into, old=layouts[0], new=after[0], axes=op.params["axes"])
-            return op.run(*args), [self._moved(jets[0], after[0], into, jax.vmap(op.bind))]
+            total = self._moved(jets[0], after[0], into, jax.vmap(op.bind))
+            moves = None if total.moves is None else total.moves.any(op.params["axes"])
+            return op.run(*args), [dataclasses.replace(total, moves=moves)]
         each = iter(zip(new, (part >= 0 for part in parts)))
-        return self._by_rule(rule, args, [jet and self.in_layout(jet, *next(each)) for jet in jets], after)
+        return self._by_rule(op, rule, args, [jet and self.in_layout(jet, *next(each)) for jet in jets], after)
 
     def _curvature(self, rule: Pushforward, jets: Jets) -> Pushforward:
         """From ``(*operands, *tangents, *other tangents)``, the derivative of the rule's tangents by its operands."""
@@ -143,7 +147,7 @@ class Carrier:
         numbers[used] = np.arange(len(used))
         return [np.asarray(numbers[labels[nodes]]) for nodes in (*map(nodes_of, seeds), *results)], len(used)
 
-    def _by_rule(self, rule: Pushforward, args: Sequence[Any], jets: Jets, after: Sequence[Layout]) -> Any:
+    def _by_rule(self, op: Op, rule: Pushforward, args: Sequence[Any], jets: Jets, after: Sequence[Layout]) -> Any:
         firsts, seconds = [jet and jet.first for jet in jets], [jet and self._second(jet) for jet in jets]
         push, count = jax.vmap(lambda v: rule.run(args, v)[1]), len(rule.active)
         if rule.program.has_effects:
@@ -156,7 +160,11 @@ class Carrier:
             bends = iter(self._collapsed(jax.vmap(bend)(firsts)))
             carried = push(seconds) if any(jet and jet.second is not None for jet in jets) else [None] * count
             second = [_plus(next(bends), x) if flag else None for x, flag in zip(carried, rule.active)]
-        return values, [None if x is None else Jet(layout, x, y) for layout, x, y in zip(after, first, second)]
+        is_curved = rule.program.has_effects or any(self._curvature(rule, jets).active)
+        moves = moving_elements(op, rule, args, [jet and jet.moves for jet in jets], firsts, is_curved)
+        if is_curved and moves[0] is not None:  # the slope at a constant may be infinite
+            first, second = jax.tree.map(lambda x: jnp.where(moves[0], x, 0), (first, second))
+        return values, [None if each[1] is None else Jet(*each) for each in zip(after, first, second, moves)]
 
     def _in_one_pass(self, rule: Pushforward, args: Sequence[Any], firsts: Sequence[Any], seconds: Any) -> Any:
         """So that an effect happens once. It costs more, since each slot carries a second derivative of its own."""
@@ -207,7 +215,7 @@ class Carrier:
             goes_on = lambda carry: loop.goes_on([x for x, _ in consts], [x for x, _ in carry])
             carry, ys = jax.lax.while_loop(goes_on, lambda carry: step(carry, ())[0], carry), []
         results = [*carry, *swapped(ys)]
-        return [x for x, _ in results], [pair and Jet(layout(x), *pair) for x, pair in results]
+        return [x for x, _ in results], [Jet(layout(x), *pair) if pair else None for x, pair in results]
 
 
 def _no_slopes(x: Any, slots: int) -> Any:
@@ -232,7 +240,8 @@ def _broadcast(op: Op, args: Sequence[Any], jets: Jets) -> tuple[Op, Sequence[An
 
     def widened(jet: Jet) -> Jet:
         layout = Layout(jet.layout.table, jet.layout.groups.reshape(jet.layout.groups.shape or (1,) * len(shape)))
-        return Jet(layout, *jax.tree.map(whole, (jet.first, jet.second)))
+        moves = None if jet.moves is None else jnp.broadcast_to(jet.moves, shape)
+        return Jet(layout, *jax.tree.map(whole, (jet.first, jet.second)), moves)
 
     args = [jnp.broadcast_to(x, shape) if jet else x for x, jet in zip(args, jets)]
     return op.rewired([Var(jax.typeof(x)) for x in args], op.outputs), args, [jet and widened(jet) for jet in jets]

@@ -14,7 +14,7 @@ import numpy as np
 from ... import _compat
 from ...ir.nests import names_inside
 from ...ir.program import Const, Op
-from ...ir.traits import COMPARISONS, EXACT, ROUNDINGS, SUMS, UNREPEATABLE
+from ...ir.traits import CLIPS, COMPARISONS, EXACT, READS, ROUNDINGS, SUMS, UNREPEATABLE
 from ...ir.types import is_differentiable
 from . import moves
 from .moves import Array
@@ -23,7 +23,9 @@ _NEVER_KNOWN = UNREPEATABLE | {"platform_index", "axis_index", "empty", "mooncak
 _JUMPS = COMPARISONS | ROUNDINGS | {"rem", "convert_element_type"}
 _ORDERS = {"sort", "top_k", "approx_top_k", "argmax", "argmin"}
 _ZERO_AT_ZERO = {"neg", "abs", "square", "sqrt", "sin", "tanh", "convert_element_type", "real", "imag", "conj"}
-_DEEPEST = 24  # ops through which the zeros of a value are followed
+# Where the result may be nonzero, so is that of the same op on ones in the place of whatever may be.
+_MULTILINEAR = READS | {"dynamic_update_slice", "scatter", "scatter-add", "dot_general", "reduce_sum", "cumsum"}
+_DEEPEST = 64  # ops through which the zeros of a value are followed
 _ULPS = 16  # by which a compiled program may differ from the same ops run one by one
 # For the index arithmetic of a loop, which is done at every step.
 _IN_NUMPY: dict[str, Callable[..., Any]] = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative}
@@ -38,18 +40,22 @@ class Varies(Exception):
 class Fact:
     """``nodes`` says what each element depends on, if any may. Otherwise the value may be known, or its zeros."""
 
-    __slots__ = ("_source", "_support", "_values", "aval", "depth", "is_known", "is_rounded", "nodes")
+    __slots__ = ("_source", "_support", "_values", "aval", "depth", "is_known", "is_rounded", "nodes", "size")
 
     def __init__(self, aval: Any, nodes: Array | None = None) -> None:
         self.aval, self.nodes, self.is_known, self.is_rounded, self.depth = aval, nodes, False, False, 0
+        self.size = 0.0  # of a rounded value once it is computed, or of the terms that cancelled in it
         self._source: Any = None  # `(op, operands, results)`, or a loop
         self._values: list[Array] | None = None
         self._support: Array | None = None
 
     @staticmethod
     def constant(const: Const) -> Fact:
-        is_plain = not const.is_traced and _is_plain(const.aval)
-        return Fact.given(const.aval, [np.asarray(const.value, const.aval.dtype)]) if is_plain else Fact(const.aval)
+        if const.is_traced or not _is_plain(const.aval):
+            return Fact(const.aval)
+        return Fact.given(
+            const.aval, [const.value if _is_key(const.aval) else np.asarray(const.value, const.aval.dtype)]
+        )
 
     @staticmethod
     def given(aval: Any, values: list[Array], is_rounded: bool = False) -> Fact:
@@ -89,9 +95,22 @@ class Fact:
                 op, operands, results = fact._source
                 for result, values in zip(results, _evaluated(op, operands)):
                     result._values = values
+                    terms = [x.size for x in operands if op.name in SUMS or op.name in EXACT]
+                    result.size = max([_size(values[0]), *terms]) if result.is_rounded else 0.0
                     if not result.is_rounded or result.depth >= _DEEPEST:
                         result._source, result.depth = None, 0
         return self._values  # type: ignore[return-value]
+
+    def rounding(self) -> float:
+        """By how much a known value may differ when it is compiled."""
+        x = self.values()[0]
+        return _ULPS * float(jnp.finfo(x.dtype).eps) * max(self.size, _size(x)) if self.is_rounded else 0.0
+
+    def components(self) -> list[Fact]:
+        """For indices, what is known of each place along the last axis, if they were joined from such."""
+        op, operands, _ = self._source if isinstance(self._source, tuple) else (None, (), ())
+        is_joined = op is not None and op.name == "concatenate" and op.params["dimension"] == self.aval.ndim - 1
+        return list(operands) if is_joined and not self.is_known else [self]
 
     def support(self) -> Array:
         """False where it is certainly zero. It may need broadcasting."""
@@ -108,6 +127,10 @@ class Fact:
         return functools.reduce(operator.or_, (np.asarray(moves.compact(x) != 0) for x in self.values()))
 
 
+def _size(x: Array) -> float:
+    return float(np.abs(x[np.isfinite(x)]).max(initial=0))
+
+
 def _support_of(fact: Fact, op: Op, operands: Sequence[Fact], results: list[Fact]) -> Array | None:
     if op.name in moves.STATIC:
         if all(x.support() is np.True_ for x in operands):
@@ -117,10 +140,37 @@ def _support_of(fact: Fact, op: Op, operands: Sequence[Fact], results: list[Fact
         return operands[0].support()
     if op.name == "mul" or op.name in SUMS:
         return (operator.and_ if op.name == "mul" else operator.or_)(*(x.support() for x in operands))
-    if op.name == "select_n" and not fact.is_known:
+    if op.name == "integer_pow" and op.params["y"] > 0:
+        return operands[0].support()
+    if op.name in CLIPS and fact.is_known:
+        unsure = (x.support() & (abs(x.values()[0]) <= x.rounding()) for x in operands)
+        return functools.reduce(operator.or_, [*(x != 0 for x in fact.values()), *unsure])
+    if op.name in _MULTILINEAR and op.params.get("update_jaxpr" if op.name == "scatter" else "") is None:
+        return _multilinear_support(op, operands)
+    if op.name == "select_n":
         each = zip(chosen(operands[0], len(operands) - 1), operands[1:])
         return functools.reduce(operator.or_, (mask & case.support() for mask, case in each))
     return None
+
+
+def _multilinear_support(op: Op, operands: Sequence[Fact]) -> Array:
+    floats, indices = ([x for x in operands if is_differentiable(x.aval) == flag] for flag in (True, False))
+    if all(x.support() is np.True_ for x in floats) or not all(x.is_known for x in indices):
+        return np.True_
+    if op.name == "dot_general" and indices:
+        return np.True_
+    ones = {x: moves.spread(x.support(), x.aval.shape).astype(x.aval.dtype) for x in floats}
+    given = [ones | dict(zip(indices, each)) for each in versions(indices)]
+    if op.name == "scatter":  # which of two writes to one element is the last is not fixed
+        return functools.reduce(operator.or_, (_written_support(op, *map(each.get, operands)) for each in given))
+    return functools.reduce(operator.or_, (_run(op, [each[x] for x in operands])[0] != 0 for each in given))
+
+
+def _written_support(op: Op, old: Array, indices: Array, new: Array) -> Array:
+    places, found = moves.targets(op, indices), np.ascontiguousarray(old != 0)
+    found.flat[places[places >= 0]] = False
+    found.flat[places[(places >= 0) & (new != 0)]] = True
+    return found
 
 
 def chosen(which: Fact, count: int) -> list[Array]:
@@ -137,8 +187,12 @@ def versions(facts: Sequence[Fact]) -> list[list[Array]]:
     return [[each[number % len(each)] for each in values] for number in range(max(map(len, values), default=1))]
 
 
+def _is_key(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
 def _is_plain(aval: Any) -> bool:
-    return isinstance(aval, jax.core.ShapedArray) and jnp.issubdtype(aval.dtype, np.number) | (aval.dtype == bool)
+    return isinstance(aval, jax.core.ShapedArray) and aval.dtype != jax.dtypes.float0
 
 
 def is_fixed(op: Op) -> bool:
@@ -152,14 +206,16 @@ def _evaluated(op: Op, operands: Sequence[Fact]) -> list[list[Array]]:
     given = versions(operands)
     is_jump = op.name in _JUMPS and not (op.name == "convert_element_type" and is_differentiable(op.outputs[0].aval))
     if (rounded := [n for n, x in enumerate(operands) if x.is_rounded]) and (is_jump or op.has_jaxprs):
-        given = [_nudged(op, each, rounded[0], sign) for each, sign in zip(given * 3, (0, 1, -1))]
+        step = sum(x.rounding() for x in operands)
+        given = [_nudged(op, each, rounded[0], sign, step) for each, sign in zip(given * 3, (0, 1, -1))]
     found = map(list, zip(*(_run(op, each) for each in given)))
-    return [each[:1] if all(np.array_equal(x, each[0]) for x in each[1:]) else each for each in found]
+    return [
+        each[:1] if all(not _is_key(x) and np.array_equal(x, each[0]) for x in each[1:]) else each for each in found
+    ]
 
 
-def _nudged(op: Op, values: list[Array], number: int, sign: int) -> list[Array]:
+def _nudged(op: Op, values: list[Array], number: int, sign: int, step: float) -> list[Array]:
     x = values[number]
-    step = _ULPS * jnp.finfo(x.dtype).eps * np.abs(x[np.isfinite(x)]).max(initial=0)
     other = values[1 - number] if op.name in ("eq", "ne") else np.nan
     with np.errstate(all="ignore"):
         new = np.where(abs(x - other) <= step, other, x) if op.name in ("eq", "ne") and sign < 0 else x + sign * step
@@ -168,6 +224,8 @@ def _nudged(op: Op, values: list[Array], number: int, sign: int) -> list[Array]:
 
 def _run(op: Op, values: Sequence[Array]) -> list[Array]:
     aval = op.outputs[0].aval
+    if not all(isinstance(x, np.ndarray) for x in values):  # random keys
+        return _by_xla(op, values)
     if op.name in moves.STATIC:
         return moves.moved(op, values)
     if op.name == "dynamic_slice":
@@ -177,5 +235,9 @@ def _run(op: Op, values: Sequence[Array]) -> list[Array]:
     if op.name in _IN_NUMPY and all(x.dtype.kind in "biu" for x in values):
         with np.errstate(all="ignore"):
             return [np.asarray(_IN_NUMPY[op.name](*values)).astype(aval.dtype)]
+    return _by_xla(op, values)
+
+
+def _by_xla(op: Op, values: Sequence[Array]) -> list[Array]:
     with _compat.outside_any_trace(), jax.transfer_guard("allow"), jax.debug_nans(False), jax.debug_infs(False):
-        return [np.asarray(x) for x in op.run(*values)]
+        return [x if _is_key(x) else np.asarray(x) for x in op.run(*values)]

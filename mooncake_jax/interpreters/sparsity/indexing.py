@@ -17,7 +17,7 @@ def _for_each_version(walk: Walk, op: Op, indices: Sequence[Fact], follow: Calla
     """The union of ``follow(*indices)``. An index that is not known is given as zero."""
     if not all(x.is_known for x in indices):
         walk.guesses[op] = "its index depends on data"
-    known = [x if x.is_known else Fact.given(x.aval, [np.zeros(x.aval.shape, int)]) for x in indices]
+    known = [x if x.is_known else Fact.given(x.aval, [np.zeros(x.aval.shape, x.aval.dtype)]) for x in indices]
     return walk.graph.union([np.asarray(follow(*each)) for each in versions(known)], op.outputs[0].aval.shape)
 
 
@@ -48,22 +48,30 @@ def _dynamic_update_slice(walk: Walk, op: Op, x: Fact, new: Fact, *starts: Fact)
     return _for_each_version(walk, op, starts, written)
 
 
+def _vectors(indices: Fact, axes: Sequence[int]) -> tuple[list[Fact], list[int]]:
+    """The parts of a gather's or a scatter's indices, and those of the ``axes`` that they index by data."""
+    parts = indices.components()
+    is_known = [x.is_known for x in parts for _ in range(x.aval.shape[-1])]
+    return parts, [axis for axis, flag in zip(axes, is_known) if not flag]
+
+
 @follows("gather")
 def _gather(walk: Walk, op: Op, x: Fact, indices: Fact) -> Array | None:
     if op.params["mode"] == Mode.ONE_HOT:
         return None
-    nodes = _blurred(walk, nodes_of(x), () if indices.is_known else op.params["dimension_numbers"].start_index_map)
-    return _for_each_version(walk, op, [indices], lambda at: moves.taken(nodes, moves.targets(op, at)))
+    parts, loose = _vectors(indices, op.params["dimension_numbers"].start_index_map)
+    nodes = _blurred(walk, nodes_of(x), loose)
+    return _for_each_version(walk, op, parts, lambda *at: moves.taken(nodes, moves.targets(op, np.concatenate(at, -1))))
 
 
 @follows(*WRITES - {"dynamic_update_slice"})
 def _scatter(walk: Walk, op: Op, x: Fact, indices: Fact, new: Fact) -> Array:
     graph, old = walk.graph, nodes_of(x)
-    loose = () if indices.is_known else op.params["dimension_numbers"].scatter_dims_to_operand_dims
+    parts, loose = _vectors(indices, op.params["dimension_numbers"].scatter_dims_to_operand_dims)
     replaces = op.name == "scatter" and op.params["update_jaxpr"] is None
 
-    def written(at: Array) -> Array:
-        places = moves.targets(op, at)
+    def written(*at: Array) -> Array:
+        places = moves.targets(op, np.concatenate(at, -1))
         touched, which = np.unique(places[places >= 0], return_inverse=True)
         found, totals = np.zeros(old.shape, old.dtype) if loose else old.copy(), graph.fresh(touched.shape)
         graph.link(nodes_of(new)[places >= 0], totals[which])
@@ -72,4 +80,4 @@ def _scatter(walk: Walk, op: Op, x: Fact, indices: Fact, new: Fact) -> Array:
         found.flat[touched] = totals
         return graph.union([old, _blurred(walk, found, loose)], old.shape) if loose else found
 
-    return _for_each_version(walk, op, [indices], written)
+    return _for_each_version(walk, op, parts, written)

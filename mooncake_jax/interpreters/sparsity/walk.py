@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ... import _compat
 from ...ir.nests import WRAPPED
 from ...ir.program import Atom, Const, Op, Program
 from ...ir.read import CALLS, callee, program_of
+from ...ir.rewriter import staged_for
 from ...ir.types import is_differentiable
 from ...ops.kernel import definition
 from .counters import counted
@@ -43,6 +46,7 @@ class Walk:
     def __init__(self) -> None:
         self.graph = Graph()
         self.guesses: dict[Op, str] = {}
+        self._lowerings: dict[Op, Program | None] = {}
         self._counters: dict[Any, Op | None] = {}
         self._constants: dict[Const, Fact] = {}
 
@@ -77,6 +81,8 @@ class Walk:
             return Fact.results(op, operands)
         if not any(is_differentiable(var.aval) for var in op.outputs) and not op.has_jaxprs:
             return [Fact(var.aval) for var in op.outputs]
+        if op.name not in FOLLOWERS and (body := self._lowered(op)) is not None:
+            return self.run(body, operands)
         self.graph.op = op
         found = FOLLOWERS[op.name](self, op, *operands) if op.name in FOLLOWERS else None
         if found is None:
@@ -85,6 +91,14 @@ class Walk:
             found = [self.graph.union([x.reshape(()) for x in totals], ())] * len(op.outputs)
         each = zip(op.outputs, found if isinstance(found, list) else [found], strict=True)
         return [x if isinstance(x, Fact) else _with_nodes(var.aval, x) for var, x in each]
+
+    def _lowered(self, op: Op) -> Program | None:
+        """Another library's primitive is often lowered as ordinary ones."""
+        if op not in self._lowerings:
+            function = None if op.eqn.effects else _compat.lowered_as(op.eqn.primitive)
+            program = function and staged_for(op, functools.partial(function, **op.params), op.inputs)
+            self._lowerings[op] = program if program and op.name not in program.names else None
+        return self._lowerings[op]
 
 
 def _with_nodes(aval: Any, nodes: Array) -> Fact:

@@ -14,12 +14,11 @@ from ...ad.activity import active_variables
 from ...ad.context import Context
 from ...ad.registry import has_user_rule
 from ...ir.program import Atom, Const, Op, Program, rename
-from ...ir.traits import ELEMENTWISE, JOINS, REARRANGEMENTS, SUMS, UNREPEATABLE
+from ...ir.traits import CLIPS, ELEMENTWISE, JOINS, REARRANGEMENTS, SUMS, UNREPEATABLE
 
-_BOUNDED = SUMS | REARRANGEMENTS - {"pad"} | {"mul", "neg", "dot_general", "reduce_sum", "sin", "cos", "tanh", "erf"}
+_BOUNDED = SUMS | REARRANGEMENTS | {"mul", "neg", "dot_general", "reduce_sum", "sin", "cos", "tanh", "erf"}
 _BOUNDED |= {"logistic", "square", "convert_element_type", "mooncake_elementary"}
-# These give some elements a tangent of zero. Reverse mode would drop an infinite slope there, and forward mode cannot.
-_WITH_ZEROS = JOINS | {"pad", "select_n", "max", "min", "clamp"}
+_BOUNDED |= JOINS | CLIPS | {"select_n"}
 _COMMUTATIVE = ("add", "add_any", "mul")
 
 
@@ -38,9 +37,9 @@ def suits_forward_mode(program: Program, context: Context) -> bool:
         is_scaling = op.name == "div" and op.inputs[1] not in active
         return op.name in _BOUNDED or is_scaling or (op.name == "integer_pow" and op.params["y"] > 0)
 
-    others = {op.name for op in ops if not is_bounded(op)}
+    # Reverse mode would drop an infinite slope at an element whose tangent is zero, and forward mode cannot.
     is_ours = all(is_plain(var.aval) and not has_user_rule(op, context.config) for op in ops for var in op.outputs)
-    return bool(ops) and is_ours and (others <= _WITH_ZEROS or others <= ELEMENTWISE - _WITH_ZEROS)
+    return bool(ops) and is_plain(program.in_avals[0]) and is_ours and all(map(is_bounded, ops))
 
 
 def with_values_shared(program: Program) -> Program:
@@ -58,7 +57,7 @@ def with_values_shared(program: Program) -> Program:
         factors = [x for x in op.inputs if not is_one(x)]
         if op.name == "mul" and len(factors) == 1 and factors[0].aval == op.outputs[0].aval:
             names[op.outputs[0]] = factors[0]
-        elif op.has_jaxprs or op.name in UNREPEATABLE or op.name not in (*ELEMENTWISE, *_BOUNDED, *_WITH_ZEROS):
+        elif op.has_jaxprs or op.name in UNREPEATABLE or op.name not in (*ELEMENTWISE, *_BOUNDED):
             ops.append(op)
         else:
             inputs = sorted(op.inputs, key=id) if op.name in _COMMUTATIVE else op.inputs

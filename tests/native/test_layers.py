@@ -1,0 +1,71 @@
+"""Products and attention between guard pages, at awkward sizes and both widths, against float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import mooncake_jax as mj
+from fuzz.guarded import WIDTHS, run_guarded
+
+
+def assert_gradients(f, shapes, seed):
+    arrays = [np.random.default_rng([seed, n]).standard_normal(shape, "f4") for n, shape in enumerate(shapes)]
+    every = tuple(range(len(arrays)))
+    found = run_guarded(mj.value_and_grad(f, every), *arrays, vector_bits=WIDTHS[seed % 2])
+    with jax.enable_x64():
+        expected = jax.device_get(jax.jit(jax.value_and_grad(f, every))(*(x.astype(float) for x in arrays)))
+    for ours, exact in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+        assert np.linalg.norm(ours - exact) <= 1e-4 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_products_in_every_transposition_with_an_epilogue(seed):
+    sizes = dict(zip("mkn", np.random.default_rng(seed).choice([1, 5, 7, 16, 17, 31, 64, 97, 200, 385], 3)), b=3)
+    left, right = ("mk", "km", "bmk", "kbm")[seed // 2 % 4], ("kn", "nk")[seed // 8]
+    right = "b" + right if left == "kbm" else right
+    out = "bmn" if "b" in left else "mn"
+
+    def f(x, w, bias, residual):
+        return ((jax.nn.gelu(jnp.einsum(f"{left},{right}->{out}", x, w) / 8 + bias) + residual) ** 2).sum()
+
+    assert_gradients(f, [[sizes[axis] for axis in axes] for axes in (left, right, "n", out)], seed)
+
+
+def dropped(q, k, v):
+    weights = jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k) / 4)
+    kept = jax.random.bits(jax.random.key(0), weights.shape, "uint32") > 2**30
+    return jnp.einsum("bhqk,bkhd->bqhd", jnp.where(kept, weights / 0.75, 0), v)
+
+
+def attention(**options):
+    return lambda *arrays: jax.nn.dot_product_attention(*arrays, **options)
+
+
+# The function, the lengths of queries and keys, the heads of keys, and the depth.
+ATTENTION = {
+    "plain": (attention(), 197, 197, 4, 24),
+    "crossed": (attention(), 65, 333, 4, 17),
+    "causal": (attention(is_causal=True), 257, 257, 4, 32),
+    "grouped": (attention(is_causal=True), 130, 130, 2, 16),
+    "padded": (attention(key_value_seq_lengths=np.int32([150, 3])), 150, 150, 4, 8),
+    "sliding": (attention(local_window_size=(20, 0)), 400, 400, 4, 16),
+    "biased": (attention(bias=np.cos(np.arange(4 * 129, dtype="f4")).reshape(1, 4, 1, 129)), 191, 129, 4, 16),
+    "dropout": (dropped, 131, 140, 4, 20),
+}
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("name", ATTENTION)
+def test_attention(name, seed):
+    attend, queries, keys, heads, depth = ATTENTION[name]
+    f, shapes = lambda *xs: jnp.sin(attend(*xs) + 1).sum(), [(2, queries, 4, depth), *[(2, keys, heads, depth)] * 2]
+    assert "attention" in mj.explain(f, *(np.zeros(shape, "f4") for shape in shapes), argnums=(0, 1, 2)).rewrites
+    assert_gradients(f, shapes, seed)
+
+
+def test_a_row_that_is_discarded_keeps_its_nan_out_of_a_product():
+    x, w = np.random.default_rng(0).standard_normal((2, 96, 96), "f4")
+    x[5], is_kept = np.nan, np.arange(96)[:, None] != 5
+    f = lambda w, x: jnp.where(is_kept, jnp.tanh(x @ w / 10), 0).sum()
+    np.testing.assert_allclose(run_guarded(mj.grad(f), w, x), jax.grad(f)(w, np.nan_to_num(x)), atol=1e-4)
