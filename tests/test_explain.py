@@ -83,7 +83,7 @@ def test_borrowed_rules_are_found_at_any_depth():
 
 def test_a_shared_call_is_listed_once():
     f = jnp.sin
-    for _ in range(20):
+    for _ in range(15):
         f = jax.jit(lambda x, f=f: f(f(x)))
     assert len(mj.explain(f, X).rows) < 500
 

@@ -25,6 +25,7 @@ WITHOUT_RECORDS = {
     ),
     "backends/test_exponentials.py": "mooncake_elementary",
     "test_pipeline.py": "mooncake_ready",
+    "native/test_regions.py": "mooncake_native",
     "rules/test_sparse.py": (
         "coo_todense coo_fromdense coo_matvec coo_matmat csr_todense csr_fromdense csr_matvec csr_matmat spsolve"
     ),

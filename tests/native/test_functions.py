@@ -202,3 +202,11 @@ def test_conversions(dtype):
 )
 def test_an_odd_function_keeps_the_sign_of_zero(name):
     assert np.signbit(run_guarded(getattr(lax, name), np.array([0.0, -0.0]))).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("size", [1, 40])
+def test_a_long_line_of_sines_of_huge_arguments(size):
+    x = np.linspace(1, 2, size)
+    with jax.enable_x64():
+        found = run_guarded(lambda x: sum(lax.sin(x * 2.0**power) for power in range(70)), x)
+    np.testing.assert_allclose(found, sum(np.sin(x * 2.0**power) for power in range(70)), atol=1e-13)

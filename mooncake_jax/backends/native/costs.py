@@ -91,7 +91,8 @@ def is_worthwhile(programs: Iterable[Program], crossing: Iterable[Any], is_neste
     # Between the products of a network, transposes become part of them and the other ops their epilogues.
     is_fused = sum(times for op, times in ops if _is_large_product(op, times)) >= 3
     gain = sum(times * max(_gain(op), 0 if is_fused else -math.inf) for op, times in ops)
-    return gain + _CROSSING * sum(map(_words, crossing)) >= tuning.NATIVE_LEAST_GAIN / (4 if is_nested else 1)
+    least = tuning.NATIVE_LEAST_GAIN * max(1, len(ops) / tuning.NATIVE_USUAL_OPS) / (4 if is_nested else 1)
+    return gain + _CROSSING * sum(map(_words, crossing)) >= least
 
 
 def copies_too_much(program: Program, copied: int) -> bool:

@@ -241,7 +241,7 @@ def _broadcast(op: Op, args: Sequence[Any], jets: Jets) -> tuple[Op, Sequence[An
     def widened(jet: Jet) -> Jet:
         layout = Layout(jet.layout.table, jet.layout.groups.reshape(jet.layout.groups.shape or (1,) * len(shape)))
         moves = None if jet.moves is None else jnp.broadcast_to(jet.moves, shape)
-        return Jet(layout, *jax.tree.map(whole, (jet.first, jet.second)), moves)
+        return Jet(layout, whole(jet.first), jax.tree.map(whole, jet.second), moves)
 
     args = [jnp.broadcast_to(x, shape) if jet else x for x, jet in zip(args, jets)]
     return op.rewired([Var(jax.typeof(x)) for x in args], op.outputs), args, [jet and widened(jet) for jet in jets]

@@ -26,6 +26,8 @@ def _llvm() -> Any:
 
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    # With the usual budget, allocating registers takes time cubic in the branches of a long straight line.
+    llvm.set_option("", "-grow-region-complexity-budget=200")
     if "x86_64" in llvm.get_process_triple():
         # In LLVM 22 this pass, which only splits some copies, fails an assertion on what a masked store leaves behind.
         llvm.set_option("", "-x86-disable-avoid-SFB")
