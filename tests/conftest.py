@@ -18,8 +18,10 @@ if jax.default_backend() != "cpu":
 
 @pytest.fixture
 def x64():
-    with jax.enable_x64():
-        yield
+    """For the whole process. ``jax.enable_x64()`` holds for one thread, and XLA may run a callback on another."""
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", False)
 
 
 @pytest.fixture(autouse=True, scope="module")

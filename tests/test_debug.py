@@ -73,7 +73,8 @@ def test_every_transform_names_the_pass_the_op_and_the_line(name):
     assert_same(derivative(GOOD), TRANSFORMS[name](roots, mj.Config())(GOOD))
 
 
-def test_under_jit_and_vmap_the_message_is_inside_jaxs_error(x64, fails_under_jit):
+@jax.enable_x64()
+def test_under_jit_and_vmap_the_message_is_inside_jaxs_error(fails_under_jit):
     def f(x, key):
         return roots(x * jax.random.uniform(key) + 1e-300)
 
