@@ -121,7 +121,8 @@ class Buffer:
 
     def load(self, place: Place, is_changing: bool = False) -> Value:
         """Anything at all for a place outside the array. ``is_changing`` is for a buffer that is being written."""
-        code, offset, dtype = self.code, self.offset(place), BYTE if self.dtype == BOOL else self.dtype
+        code, place, dtype = self.code, self._not_far(place), BYTE if self.dtype == BOOL else self.dtype
+        offset = self.offset(place)
         (first, step), lanes = by_lane(offset), lanes_of(offset)
 
         def made(op: str, args: Sequence[Value], displacement: int, lanes: int) -> Value:
@@ -166,9 +167,21 @@ class Buffer:
         tests = (is_within(self.code, at, 0, size) for at, size in zip(place, self.room))
         return functools.reduce(operator.and_, tests, self.code.constant(True, BOOL))
 
-    def _may_read(self, offset: Position) -> bool:
+    def _reach(self, offset: Position) -> int:
+        """How many bytes outside it may be."""
         low, high = bounds(offset)
-        reach = max(-low, high - self._last, 0) * self.dtype.itemsize
+        return max(-low, high - self._last, 0) * self.dtype.itemsize
+
+    def _not_far(self, place: Place) -> Place:
+        """A masked load from a page that is not mapped is safe, but takes a hundred times as long."""
+        if self._reach(self.offset(place)) <= _MOST_MARGIN:
+            return place
+        is_kept = lambda at, size: lanes_of(at) > 1 or 0 <= bounds(at)[0] <= bounds(at)[1] < size
+        each = zip(place, self.room)
+        return tuple(at if is_kept(at, n) else clamped(self.code, value_of(self.code, at), n - 1) for at, n in each)
+
+    def _may_read(self, offset: Position) -> bool:
+        reach = self._reach(offset)
         if reach and self.scratch is not None and reach <= _MOST_MARGIN:
             self.scratch.margin = max(self.scratch.margin, round_up(reach, ALIGNMENT))
             return True

@@ -1,6 +1,5 @@
 """The loop-level IR as LLVM's assembly language. Nothing else in the package knows how LLVM spells an instruction."""
 
-import collections
 import functools
 import itertools
 import struct
@@ -25,8 +24,6 @@ _INTRINSICS = {
     **{"min": ("minimum", "smin", "umin"), "max": ("maximum", "smax", "umax")},
     **{"abs": ("fabs", "abs", ""), "ctlz": ("", "ctlz", "ctlz")},
 }
-# In one straight line. Further branches go into a function of their own, or they would slow the compiler down.
-_MOST_RARE_CALLS = 48
 _KINDS = {"f": 0, "i": 1, "u": 2, "b": 2}
 
 
@@ -61,7 +58,6 @@ class Module:
         self.margin = margin
         self.tasks: dict[tuple[str, ...], str] = {}
         self.functions: dict[Function, str] = {}
-        self.apart: set[str] = set()
         self.definitions: dict[str, str] = {}
         body, kernel = _Function(self), _Function(self)
         body.block(root)
@@ -83,7 +79,6 @@ class _Function:
         self._module, self._numbers = module, itertools.count()
         self._names: dict[Value, str] = {}
         self._records: dict[str, str] = {}
-        self._rare_calls: collections.Counter[Block] = collections.Counter()
         self._slots: list[str] = []
         self._lines: list[str] = []
         self._exits: list[str] = []  # of the enclosing `repeat`s
@@ -183,9 +178,6 @@ class _Function:
 
     def _rarely(self, value: Value, test: Value, usual: Value, *args: Value) -> str:
         """``library(*args)`` where the test holds, and ``usual`` elsewhere. The call is made only if it is needed."""
-        self._rare_calls[value.block] += 1
-        if self._rare_calls[value.block] > _MOST_RARE_CALLS:
-            return self._rarely_apart(value, test, usual, *args)
         before, rare, after = self._fresh(), self._fresh(), self._fresh()
         self._label(before)
         anywhere = self.name(test) if test.lanes == 1 else self._let(self._across_lanes("or", test))
@@ -195,16 +187,6 @@ class _Function:
         chosen = self._let(f"select {self.typed(test)}, {kind} {exact}, {self.typed(usual)}")
         self._label(after)
         return f"phi {kind} [{self.name(usual)}, {before}], [{chosen}, {rare}]"
-
-    def _rarely_apart(self, value: Value, *args: Value) -> str:
-        kind, name = _type(value.dtype, value.lanes), f"rarely.{value.detail}.{_suffix(value.dtype, value.lanes)}"
-        if name not in self._module.apart:
-            self._module.apart.add(name)
-            each = _Function(self._module)
-            given = [Value("parameter", (), x.dtype, x.lanes, None, x.block, 0) for x in args]
-            head = f"{kind} @{name}({', '.join(map(each.typed, given))}) noinline"
-            each.define(head, f"ret {kind} {each._let(each._rarely(value, *given))}")
-        return f"call {kind} @{name}({', '.join(map(self.typed, args))})"
 
     # ---- vectors
 
