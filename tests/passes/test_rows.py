@@ -62,6 +62,9 @@ HEADS = {
     "by one_hot, smoothed": lambda z: (
         -((jax.nn.log_softmax(z) * (0.9 * jax.nn.one_hot(LABELS, 200) + 0.0005)).sum(-1) * PRESENT).sum()
     ),
+    "by a product with the labels": lambda z: (
+        -jnp.einsum("btv,btv->bt", jax.nn.log_softmax(z), jax.nn.one_hot(LABELS, 200)).sum()
+    ),
     "all axes at once": lambda z: -(jax.nn.log_softmax(z) * jax.nn.one_hot(LABELS, 200)).sum(),
 }
 
@@ -81,6 +84,16 @@ def test_the_memory_of_a_large_head():
     with jax.enable_x64(False):
         memory = jax.jit(mj.value_and_grad(loss, (0, 1))).lower(*shapes).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 4 * 2048 * 32000 * 4 / 4
+
+
+def test_the_scores_of_a_long_sequence_are_not_taken_for_logits():
+    def loss(x, w):
+        x = (x @ w).reshape(4, 4096, 4, 16)
+        return jnp.square(jax.nn.dot_product_attention(x, x, x, is_causal=True)).sum((1, 2, 3)).sum()
+
+    shapes = jax.ShapeDtypeStruct((4, 4096, 64), "f4"), jax.ShapeDtypeStruct((64, 64), "f4")
+    rewrites = mj.explain(loss, *shapes).rewrites
+    assert "attention" in rewrites and "logits_in_blocks" not in rewrites
 
 
 def test_a_scaling_that_is_spelt_as_a_product():

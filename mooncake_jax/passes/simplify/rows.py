@@ -16,6 +16,7 @@ from jax import lax
 
 from ... import _compat, tuning
 from ...ir.graph import Graph
+from ...ir.products import sides
 from ...ir.program import Atom, Op, Var, dependents
 from ...ir.read import program_of
 from ...ir.rewriter import Match, Rewrite, pattern
@@ -177,13 +178,20 @@ def _is_about_logits(after: set[Atom], is_large: Callable[[Atom], bool], op: Op)
 
 
 def _huge_products(graph: Graph) -> Sequence[tuple[Op, set[Atom]]]:
-    """Each with what is computed from it."""
+    """Each with what is computed from it. Scores of attention and hidden layers are not logits, however large."""
     program, key = graph.program, ("huge products", tuning.LOGITS_LEAST_BYTES)
     if key not in program.memo:
-        products = (op for op in program.ops if op.name == "dot_general" and _is_plain(op.outputs[0]))
+        products = [op for op in program.ops if op.name == "dot_general" and _is_plain(op.outputs[0])]
         huge = [op for op in products if nbytes(op.outputs[0].aval) >= tuning.LOGITS_LEAST_BYTES]
-        program.memo[key] = [(op, dependents(program.ops, op.outputs)) for op in huge]
+        layers = list(filter(_is_matrix_product, products))
+        each = ((op, dependents(program.ops, op.outputs)) for op in huge)
+        program.memo[key] = [(op, after) for op, after in each if all(after.isdisjoint(x.inputs) for x in layers)]
     return program.memo[key]
+
+
+def _is_matrix_product(op: Op) -> bool:
+    """Not so an ``einsum`` of log-probabilities and labels."""
+    return all(side.free for side in sides(op.params["dimension_numbers"], [atom.aval.ndim for atom in op.inputs]))
 
 
 def _in_blocks(total: Op, rows: _Rows, axis: int, count: int, *values: Any) -> Any:
