@@ -1,4 +1,4 @@
-"""Checks the convolution cost model: value and pullback, by the fast rule and by the plain one, over many shapes.
+"""Value and pullback of many convolutions: by the fast rule, with and without native code, and by the plain one.
 
     python -m benchmarks.conv_sweep [WORD ...]
 
@@ -130,14 +130,14 @@ def choices(case, x, w):
 
 def measure(case):
     args = case.arguments()
-    configs = {"fast": mj.Config(), "plain": mj.Config(fast_rules=False)}
+    configs = {"fast": mj.Config(), "xla": mj.Config(native=False), "plain": mj.Config(fast_rules=False)}
     compiled = {
         name: jax.jit(functools.partial(value_and_pullback, case, config)).lower(*args).compile()
         for name, config in configs.items()
     }
     calls = {name: functools.partial(function, *args) for name, function in compiled.items()}
     times = race(calls, seconds=0.5)
-    pairs = zip(*(jax.tree.leaves(call()) for call in calls.values()))
+    pairs = zip(*(jax.tree.leaves(call()) for call in (calls["fast"], calls["plain"])))
     error = max(
         np.linalg.norm(np.float64(got) - np.float64(want)) / np.linalg.norm(np.float64(want)) for got, want in pairs
     )
@@ -145,11 +145,10 @@ def measure(case):
     return {
         "kind": case.name,
         "shape": str(case),
-        "value by": value,
-        "pullback by": pullback,
-        "fast ms": times["fast"] * 1e3,
-        "plain ms": times["plain"] * 1e3,
+        "ms": times["fast"] * 1e3,
         "speed-up": times["plain"] / times["fast"],
+        "without native code": times["plain"] / times["xla"],
+        "then by": f"{value} / {pullback}",
         "difference": f"{error:.0e}",
     }
 
@@ -157,7 +156,7 @@ def measure(case):
 def main(words):
     rows = [measure(case) for case in CASES if not words or any(word in case.name for word in words)]
     report("conv_sweep", "Convolution: value and pullback by the fast and the plain rule", rows)
-    return any(row["speed-up"] * ALLOWED_SLOWDOWN < 1 for row in rows)
+    return any(min(row["speed-up"], row["without native code"]) * ALLOWED_SLOWDOWN < 1 for row in rows)
 
 
 if __name__ == "__main__":

@@ -75,6 +75,11 @@ def vary_like(value: Any, aval: Aval) -> Any:
     return _compat.pvary(value, tuple(missing)) if missing else value
 
 
+def without_varying(aval: Aval) -> Aval:
+    """Inside ``shard_map``, an op's implementation need not track which of its values vary between devices."""
+    return aval if aval.sharding.mesh.explicit_axes else jax.core.ShapedArray(aval.shape, aval.dtype, aval.weak_type)
+
+
 def sharding_of(aval: Aval) -> Any:
     """The ``out_sharding`` that gives a value the cotangent type of ``aval``, where sharding is explicit."""
     return aval.to_ct_aval().sharding if aval.sharding.mesh.explicit_axes else None

@@ -13,6 +13,7 @@ from jax.interpreters import ad, batching, mlir, xla
 from .. import _compat
 from ..ir.program import Op, Program, replace_ops
 from ..ir.stage import any_promotion, stage
+from ..ir.types import without_varying
 from ..target import Target, lowering_target
 
 # (target, *arrays, **params) -> the results, or None to leave them to the next implementation
@@ -116,11 +117,7 @@ def _batched(op: KernelOp, batch: Batch | None, _: Any, arrays: Any, axes: Any, 
 
 def _lowered(op: KernelOp, platform: Any, context: Any, *operands: Any, **params: Any) -> Any:
     compute = functools.partial(op.implemented, lowering_target(context, platform), platform, **params)
-    # Inside `shard_map`, an implementation need not track which of its values vary between devices.
-    local = [
-        aval if aval.sharding.mesh.explicit_axes else jax.core.ShapedArray(aval.shape, aval.dtype, aval.weak_type)
-        for aval in context.avals_in
-    ]
+    local = [without_varying(aval) for aval in context.avals_in]
     return mlir.lower_fun(compute, op.multiple_results)(context.replace(avals_in=local), *operands)
 
 

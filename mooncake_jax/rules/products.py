@@ -27,7 +27,7 @@ def _pull(site: Site, cotangent: Cotangent, other: Any, index: int) -> Cotangent
         other = keep_live(other, dead_rows)
 
     # Of the two orders of the operands, take one that needs no transposition afterwards, if either does.
-    matched = [mine.contracted[i] for i in np.argsort(theirs.contracted)]
+    matched = [mine.contracted[i] for i in np.argsort(theirs.contracted).tolist()]
     order, swapped_order = [*mine.batch, *mine.free, *matched], [*mine.batch, *matched, *mine.free]
     operands: Any = (t, other)
     dimensions: Any = ((theirs.in_result, theirs.free), (batch, theirs.batch))

@@ -56,7 +56,7 @@ def test_degenerate_matrices(side):
     assert np.isnan(run_guarded(jnp.linalg.solve, singular * np.nan, singular)).all()
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64", "int16"])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16", "int16"])
 @pytest.mark.parametrize("shape", [(3,), (11,), (40, 5), (2, 33)])
 def test_orders_with_ties_and_nan(shape, dtype):
     x = np.round(2 * normal(*shape)).astype(dtype)
@@ -129,6 +129,11 @@ def test_weights_packed_for_a_loop(width):
         return lax.scan(lambda h, x: (jnp.tanh(h @ w + x @ u.T), h[0] @ u), xs[0], xs)
 
     assert_like_xla(recurrent, normal(width, width) / 9, normal(width, width).T / 9, normal(4, 5, width))
+
+
+def test_a_running_total_of_bfloat16_does_not_stall():
+    found = run_guarded(jnp.cumsum, np.ones(1000, jnp.bfloat16))
+    np.testing.assert_array_equal(np.float32(found), np.float32(np.arange(1, 1001).astype(jnp.bfloat16)))
 
 
 def test_bfloat16():

@@ -117,6 +117,17 @@ def test_it_runs_inside_shard_map_and_not_where_xla_partitions():
     assert_native(mapped(mj), mapped(jax), ps)
 
 
+def test_ops_that_expand_to_loops_run_inside_shard_map():
+    def loss(x):
+        factor = jnp.linalg.cholesky(x[:6, :6] @ x[:6, :6].T + jnp.eye(6))
+        attended = jax.nn.softmax(jnp.where(np.tri(512, dtype=bool), x @ x.T, -np.inf)) @ x
+        return jnp.sin(attended.cumsum(0) + jnp.sort(x)).sum() + jnp.linalg.solve(factor, x[0, :6]).sum()
+
+    mesh, spec = jax.sharding.Mesh(jax.devices("cpu")[:2], ("batch",)), PartitionSpec("batch")
+    mapped = lambda ad: jax.shard_map(ad.grad(loss), mesh=mesh, in_specs=spec, out_specs=spec)
+    assert_native(mapped(mj), mapped(jax), np.random.default_rng(0).standard_normal((1024, 8)) / 3)
+
+
 def test_an_unsupported_op_splits_a_region_and_explain_names_it():
     def f(p):
         middle = jnp.fft.fft(p * orbit(p) / 300).real / 8 + p

@@ -105,9 +105,8 @@ def over_heads_apart(visit: _Visit, skipped: Skipped, shape: Shape, arrays: Any,
         own = lambda a: lax.dynamic_slice(a, at, (1, 1, *a.shape[2:]), allow_negative_indices=False)[0, 0]
         zeros = jax.tree.map(lambda a: jnp.zeros(a.shape[2:], a.dtype), sums_like)
         rows, sums = _over_rows(visit, bands, jax.tree.map(own, arrays), zeros)
-        return rows, jax.tree.map(
-            jnp.matrix_transpose, sums
-        )  # as the caller will want them, while they are in the cache
+        # Turned as the caller will want them, while they are in the cache.
+        return rows, jax.tree.map(jnp.matrix_transpose, sums)
 
     def cover(skipped: bool | Window) -> tuple[Any, Any]:
         bands = _bands(queries, keys, skipped, tuning.NATIVE_TILE_QUERIES)

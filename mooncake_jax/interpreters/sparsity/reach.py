@@ -108,7 +108,7 @@ class _Sets:
             entries = len(kept) + len(members)
             least = max(entries - len(self._sizes), self._sampled if 32 * entries > tuning.SPARSE_MOST_ENTRIES else 0)
             if least > tuning.SPARSE_MOST_ENTRIES:
-                raise self._refuse(self._culprit(live[held.argmax()]), least)
+                raise self._refuse(self._culprit(int(live[held.argmax()])), least)
             self._pool, self._used = np.empty(2 * entries + len(self._sizes), np.int32), len(kept)
             self._pool[: len(kept)], self._starts[live] = kept, held.cumsum() - held
         self._pool[self._used : self._used + len(members)] = members

@@ -50,7 +50,8 @@ def fast_convolution(site: Site) -> Callable[..., Any]:
     find = functools.partial(_find, plain, dict(zip(ROLES, (*site.avals, *site.out_avals))))
     if site.context.explains:
         uses = (Contraction(plain.geometry, each, plain.precision) for each in (("output",), roles))
-        site.note("; ".join(use.describe(site.target, site.out_avals[0].dtype) for use in uses))
+        plans = "; ".join(use.describe(site.target, site.out_avals[0].dtype) for use in uses)
+        site.note(f"outside native code: {plans}" if site.context.native else plans)
 
     def rule(x: Any, w: Any) -> Any:
         def pullback(cotangent: Cotangent) -> list[Cotangent]:

@@ -20,6 +20,7 @@ from ...ir.program import Atom, Const, Op, Program, Var
 from ...ir.read import CALLS, callee, inner_programs, program_of
 from ...ir.stage import any_promotion, stage, x64_for
 from ...ir.traits import BARRIERS, JOINS, LOOPS, READS, REARRANGEMENTS, UNREPEATABLE
+from ...ir.types import without_varying
 from ...ops.kernel import KERNEL_OPS, REFERENCE_ONLY, definition
 from ...target import Target
 
@@ -77,7 +78,7 @@ class Simplifier:
         if (found := cpu_half(op)) is not None:
             return found
         if op.name in BASIC_OPS and op.body is None:
-            if op.name not in _ON_BITS and any(atom.aval.dtype == BFLOAT16 for atom in (*op.inputs, *op.outputs)):
+            if op.name not in _ON_BITS and _has_bfloat16(op):
                 return self._expanded(op, functools.partial(_in_float32, op))
             if not _is_covered(op):
                 raise Unsupported(op, "there is no native code for this use of it")
@@ -94,7 +95,11 @@ class Simplifier:
             return program_of(op.params[WRAPPED[op.name]])
         if op.name in KERNEL_OPS and "native" in KERNEL_OPS[op.name].implementations:
             return self._expanded(op, functools.partial(KERNEL_OPS[op.name].implemented, self._target, "native"))
-        return definition(op) or self._expanded(op, expansion(op))
+        if (found := definition(op)) is not None:
+            return found
+        # Or a running total would stall, and a sort would not know NaN.
+        is_widened = _has_bfloat16(op) and not inner_programs(op) and callable(expansion(op))
+        return self._expanded(op, functools.partial(_in_float32, op) if is_widened else expansion(op))
 
     def _expanded(self, op: Op, function: Callable[..., Any] | str) -> Program:
         key = _hashable(op.signature) or op
@@ -102,7 +107,8 @@ class Simplifier:
             if isinstance(function, str):
                 raise Unsupported(op, function)
             with op.eqn.ctx.manager, any_promotion(), x64_for(op.alone()):
-                program, _ = stage(functools.partial(function, **op.params), *(atom.aval for atom in op.inputs))
+                avals = [atom.aval if inner_programs(op) else without_varying(atom.aval) for atom in op.inputs]
+                program, _ = stage(functools.partial(function, **op.params), *avals)
             types = [[(atom.aval.shape, atom.aval.dtype) for atom in atoms] for atoms in (program.outputs, op.outputs)]
             if types[0] != types[1] or any(inner.signature == op.signature for inner in program.ops):
                 raise Unsupported(op, "there is no native code for it")
@@ -152,6 +158,10 @@ class _Line:
             outputs = self._known[key] = [Var(var.aval) for var in op.outputs]
             self.ops.append(Op(op.name, args, outputs, self._simplifier.params(op), op.source, op.eqn))
         return self._known[key]
+
+
+def _has_bfloat16(op: Op) -> bool:
+    return any(atom.aval.dtype == BFLOAT16 for atom in (*op.inputs, *op.outputs))
 
 
 def _in_float32(op: Op, *operands: Any, **params: Any) -> Any:
