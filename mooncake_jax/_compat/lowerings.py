@@ -68,7 +68,8 @@ def may_be_called(jaxpr: Jaxpr) -> bool:
     is_passed = lambda effect: (
         effect.name in manual if isinstance(effect, core.NamedAxisEffect) else isinstance(effect, passing)
     )
-    is_plain = all(type(aval) is core.ShapedArray for aval in (*jaxpr.in_avals, *jaxpr.out_avals))
+    # In the newer JAX, an unreduced array is a high-level type, which has another shape once it is lowered.
+    is_plain = all(type(aval) is core.ShapedArray and not aval.is_high for aval in (*jaxpr.in_avals, *jaxpr.out_avals))
     return is_plain and all(map(is_passed, jaxpr.effects))
 
 

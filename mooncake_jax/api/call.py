@@ -75,6 +75,15 @@ def _run(*args: Any, jaxpr: Jaxpr, call: Call, **_: Any) -> list[Any]:
     return _evaluate(jaxpr, *args) if call.transient else _compiled(jaxpr, *args)
 
 
+def _without_hi_primitives(*args: Any, jaxpr: Jaxpr, **params: Any) -> Sequence[Any]:
+    """JAX expands them once nothing is left to transform. A value of a high-level type may become several."""
+    if any(aval.is_high for aval in (*jaxpr.in_avals, *jaxpr.out_avals)):
+        return _evaluate(jaxpr, *args)
+    return call_p.bind(*args, jaxpr=_compat.without_hi_primitives(jaxpr), **params)
+
+
+call_p.is_high = lambda *_, jaxpr, **__: jaxpr.is_high
+call_p.to_lojax = _without_hi_primitives
 call_p.def_effectful_abstract_eval(lambda *avals, jaxpr, **_: (jaxpr.out_avals, jaxpr.effects))
 mlir.register_lowering(call_p, mlir.lower_fun(lambda *args, jaxpr, **_: _evaluate(jaxpr, *args)))
 

@@ -233,6 +233,8 @@ def _batch_linear(axis: Any, args: Sequence[Any], dims: Sequence[Any], *, linear
 
 
 linear_p.def_impl(lambda *operands, linear: linear.push(*operands))
+linear_p.is_high = lambda *avals, linear: any(aval.is_high for aval in (*avals, *linear.out_avals))
+linear_p.to_lojax = linear_p.impl
 linear_p.def_effectful_abstract_eval(lambda *avals, linear: (linear.out_avals, linear.effects))
 mlir.register_lowering(linear_p, mlir.lower_fun(linear_p.impl))
 batching.fancy_primitive_batchers[linear_p] = _batch_linear

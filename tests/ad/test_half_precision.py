@@ -174,3 +174,25 @@ def test_a_weight_whose_gradient_is_left_unreduced(dtype):
         x = jax.device_put(jnp.ones((8, 4), dtype), jax.P("d"))
         gradient = jax.jit(lambda w, x: jax.reshard(mj.grad(loss)(w, x), jax.P()))(w, x)
     assert (np.asarray(gradient) == 48).all()
+
+
+UNREDUCED = {
+    "mj.jit": lambda loss: mj.jit(mj.grad(loss)),
+    "jax.grad under mj.jit": lambda loss: mj.jit(jax.grad(loss)),
+    "jax.grad of mj.jit": lambda loss: jax.grad(mj.jit(loss)),
+    "differentiable": lambda loss: jax.grad(mj.differentiable(loss)),
+    "tangent of a gradient": lambda loss: (
+        lambda w, x: jax.jvp(mj.differentiable(lambda w: jax.grad(loss)(w, x)), (w,), (w,))[1]
+    ),
+    "vjp": lambda loss: lambda *args: mj.vjp(loss, *args)[1](1.0)[0],
+}
+
+
+@pytest.mark.parametrize("way", UNREDUCED)
+def test_an_unreduced_gradient_leaves_every_entry_point(way):
+    mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    gradient = UNREDUCED[way](lambda w, x: jnp.square(x @ w).sum())
+    with jax.set_mesh(mesh):
+        w, x = jax.device_put(jnp.eye(4), jax.P(reduced={"d"})), jax.device_put(jnp.ones((8, 4)), jax.P("d"))
+        found = jax.jit(lambda w, x: jax.reshard(gradient(w, x), jax.P()))(w, x)
+    np.testing.assert_array_equal(found, np.full((4, 4), 16, "float32"), strict=True)

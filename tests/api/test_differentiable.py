@@ -144,3 +144,11 @@ def test_a_call_keeps_nothing_alive():
     del data
     gc.collect()
     assert reference() is None
+
+
+@pytest.mark.parametrize("wrap", [mj.jit, mj.differentiable, mj.primitive])
+def test_a_body_with_what_the_newer_jax_traces_as_hi_primitives(wrap):
+    def f(x):
+        return jnp.einsum("i,i->", x, x) + jnp.searchsorted(x, x).sum() + jnp.nonzero(x, size=2)[0].sum()
+
+    assert jax.jit(wrap(f))(jnp.arange(4.0)) == 14 + 6 + 3
