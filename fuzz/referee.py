@@ -60,6 +60,11 @@ class Verdict:
         return ", ".join(f"{ours:.0e} (jax {theirs:.0e})" for ours, theirs in self.errors) or "JAX has no answer"
 
 
+def in_float64(function, arrays):
+    with jax.enable_x64():
+        return jax.device_get(function([x.astype("float64") for x in arrays]))
+
+
 def judge(program, seed):
     """Raises whatever our derivative does, provided that JAX's runs."""
     dtype, rng = program.draft.dtype, np.random.default_rng(seed)
@@ -68,14 +73,18 @@ def judge(program, seed):
     for draw in range(DRAWS):
         arrays = program.arrays(rng)
         try:
-            with jax.enable_x64():
-                truth = jax.device_get(exact([x.astype("float64") for x in arrays]))
+            truth = in_float64(exact, arrays)
             their_error = distance(theirs(arrays), truth)
         except (ValueError, TypeError, IndexError, ZeroDivisionError):
             if arrays[0].size:
                 raise
             break  # some of JAX's ops refuse an empty axis
         our_error = distance(ours(arrays), truth)
+        if our_error > max(FLOORS[dtype], MULTIPLE * their_error):
+            # XLA may contract `y - y[0]` to a rounding error, in float64 as well. Op by op it cannot, but that is slow.
+            with jax.disable_jit():
+                truth = in_float64(exact, arrays)
+            our_error, their_error = distance(ours(arrays), truth), distance(theirs(arrays), truth)
         if their_error < 1:
             errors.append((our_error, their_error))
             failures += our_error > max(FLOORS[dtype], MULTIPLE * their_error)

@@ -131,6 +131,13 @@ def test_weights_packed_for_a_loop(width):
     assert_like_xla(recurrent, normal(width, width) / 9, normal(width, width).T / 9, normal(4, 5, width))
 
 
+@pytest.mark.parametrize("shape", [(128, 32), (1024, 32), (32, 4096)])
+def test_a_sum_of_equal_terms_does_not_drift(shape):
+    axis = int(np.argmax(shape))
+    x = np.repeat(np.expand_dims(5 + normal(32, dtype="float32"), axis), max(shape), axis)
+    np.testing.assert_allclose(np.ravel(run_guarded(lambda x: x.sum(axis), x)), np.float64(x).sum(axis), rtol=5e-7)
+
+
 def test_a_running_total_of_bfloat16_does_not_stall():
     found = run_guarded(jnp.cumsum, np.ones(1000, jnp.bfloat16))
     np.testing.assert_array_equal(np.float32(found), np.float32(np.arange(1, 1001).astype(jnp.bfloat16)))

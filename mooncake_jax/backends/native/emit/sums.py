@@ -12,8 +12,8 @@ from ..code.instructions import F32, F64, Value
 from .memory import Memory
 from .nests import Cut, Sink, fill, is_real, write_all
 
-# With more terms than this in one running total, float32 would lose more digits than XLA's pairwise sum does.
-_MOST_SINGLE_TERMS = 1024
+# With more terms in one running total, float32 loses more digits than XLA's tree of sums. Equal terms round one way.
+_MOST_SINGLE_TERMS = 64
 
 
 def most_chunks(node: Reduction) -> int:
