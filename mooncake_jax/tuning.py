@@ -136,6 +136,7 @@ NATIVE_LEAST_MAPPED = 2**22  # bytes of a buffer that the allocator may map afre
 # In nanoseconds for each call, the least estimated gain that is worth compiling a kernel for.
 NATIVE_LEAST_GAIN: float = 5000
 NATIVE_USUAL_OPS = 200  # a longer kernel takes longer to compile, and must gain more in proportion
+NATIVE_MOST_PHASES = 16  # of a convolution over a dilated input, each of which has code of its own
 # Larger matrices go to LAPACK, as do batches of this size. Longer rows go to XLA's sort.
 NATIVE_LARGEST_MATRIX, NATIVE_LONGEST_SORT = 16, 64
 

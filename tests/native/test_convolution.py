@@ -30,7 +30,7 @@ def assert_right(geometry, seed=0):
 
 @pytest.mark.parametrize("seed", range(45))
 def test_random_geometries(seed, tuned):
-    tuned(NATIVE_CHUNK_WORK=300)
+    tuned(NATIVE_CHUNK_WORK=300, NATIVE_MOST_PHASES=27)
     geometry = random_geometry(np.random.default_rng(seed), [2, 2, 1, 2, 3][seed % 5])
     groups, inputs, outputs = CHANNELS[seed % len(CHANNELS)]
     assert_right(dataclasses.replace(geometry, groups=groups, inputs=inputs, outputs=outputs), seed)

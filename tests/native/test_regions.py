@@ -10,7 +10,11 @@ from jax.experimental.ode import odeint
 from jax.sharding import NamedSharding, PartitionSpec
 
 import mooncake_jax as mj
+from mooncake_jax.backends.native import costs
+from mooncake_jax.ir.stage import stage
 from mooncake_jax.passes.native import regions
+from mooncake_jax.passes.native.basic import Simplifier
+from mooncake_jax.target import Target
 
 pytestmark = pytest.mark.usefixtures("x64")
 P = np.array([1.5, 1.0, 1.0, 3.0])
@@ -245,3 +249,26 @@ def test_the_stages_of_a_step_and_a_batch_of_small_transposes_are_native():
     assert_native(*(ad.grad(lambda p: orbit(p, stages)) for ad in (mj, jax)), P)
     energy = lambda x: jax.vmap(lambda a: jnp.linalg.det(a.T @ jnp.linalg.inv(a + 3 * jnp.eye(2)).T))(x).sum()
     assert_native(mj.grad(energy), jax.grad(energy), np.random.default_rng(0).uniform(size=(8000, 2, 2)))
+
+
+def test_a_loop_that_could_be_batched_selects_no_whole_array():
+    def f(y):
+        row = lambda i, y: y.at[i].set(lax.fori_loop(0, i % 3, lambda k, x: x * y[k], y[i]))
+        return lax.fori_loop(0, 400 + (y[0] > 9), row, y).sum()
+
+    def selected(program):
+        for op in program.ops:
+            yield from [op.outputs[0].aval.size] if op.name == "select_n" else ()
+            yield from (size for inner in costs.programs_in(op) for size in selected(inner))
+
+    y, gradient = np.linspace(0.5, 1.5, 3000), mj.grad(f, config=mj.Config(loop_memory=2**17))
+    program, _ = stage(gradient, jax.typeof(y))
+    assert max(selected(Simplifier(Target("cpu")).basic(program))) < len(y)
+    assert_native(gradient, jax.jacfwd(f), y)
+
+
+def test_the_gradient_of_a_patch_embeddings_input_multiplies_no_zeros():
+    w, x = (np.random.default_rng(0).standard_normal(shape) for shape in [(32, 3, 8, 8), (4, 3, 64, 64)])
+    loss = lambda x: jnp.sin(lax.conv(x, w, (8, 8), "VALID")).sum()
+    assert "ended by mooncake_convolution" in str(mj.explain(loss, x))
+    assert_native(mj.grad(loss), jax.grad(loss), x)

@@ -22,6 +22,7 @@ _BY_LIBRARY = 1.0  # it takes most functions of float64, and circular ones of an
 _GATHERED = 1.0  # for each single element; and it computes anew whatever it has fused into the operand
 _TRANSPOSED = -0.5  # its transposes are quicker than a gather or our extra pass
 _CROSSING = -0.1  # a value that passes between a kernel and XLA's ops is stored, where it might have been fused
+_SQUASHED = -0.15  # its `tanh` and `logistic` of float32 take fewer instructions than ours
 _MULTIPLY_ADD = -0.001  # it is about a tenth faster at a large product with nothing round it
 _THROUGH_MEMORY = 200  # in instructions
 _FREE = BARRIERS | {"reshape", "squeeze", "transpose", "copy", "stop_gradient"}
@@ -80,6 +81,8 @@ def _gain(op: Op) -> float:
         return _DISPATCH + _GATHERED * result.size
     if op.name == "erf" and result.dtype.itemsize == 4:  # XLA's has half the terms, and a few more ulps of error
         return -0.5 * _words(result)
+    if op.params.get("function", op.name) in ("tanh", "logistic", "logistic_slope") and result.dtype.itemsize == 4:
+        return _DISPATCH + _SQUASHED * _words(result)
     is_heavy = op.name in FUNCTIONS and FUNCTIONS[op.name].cost >= 40 and result.dtype.itemsize == 8
     rate = _BY_LIBRARY if is_heavy or op.name in _CIRCULAR else 0 if op.name in REARRANGEMENTS | READS else _FUSED
     return _DISPATCH + rate * _words(result)
@@ -105,6 +108,13 @@ def suits_matrices(shape: tuple[int, ...]) -> bool:
     """Whether to factorise these inline. That takes three times LAPACK's arithmetic, in whole vectors and no calls."""
     is_alone = math.prod(shape[:-2]) == 1
     return max(shape[-2:]) < tuning.NATIVE_LARGEST_MATRIX + is_alone
+
+
+def suits_convolution(contraction: Any) -> bool:
+    """Not where a dilated input has too many phases to write out, as in the input's gradient of a patch embedding."""
+    g = contraction.geometry
+    slid = [g.transposed() if role == "input" else g for role in contraction.results if role != "filter"]
+    return all(math.prod(axis.input_dilation for axis in each.axes) <= tuning.NATIVE_MOST_PHASES for each in slid)
 
 
 def suits_unrolling(steps: int, body: Program) -> bool:

@@ -152,12 +152,24 @@ class _Line:
                 with_own_names.ops = self.ops
                 return with_own_names.add_program(meaning, args)
             return self.add_program(meaning, args)
+        if (known := _decided(op, args)) is not None:
+            return [known]
         is_shared = op.name not in BARRIERS and op.name not in UNREPEATABLE
         key = _hashable((op.name, tuple(op.params.items()), *args)) if is_shared else None
         if key is None or key not in self._known:
             outputs = self._known[key] = [Var(var.aval) for var in op.outputs]
             self.ops.append(Op(op.name, args, outputs, self._simplifier.params(op), op.source, op.eqn))
         return self._known[key]
+
+
+def _decided(op: Op, args: Sequence[Atom]) -> Atom | None:
+    """The operand that a constant flag makes the result. A selection that is left in a loop copies at every step."""
+    flags = [x for x in args if isinstance(x, Const) and x.aval.dtype == bool and not x.aval.shape]
+    if op.name == "select_n" and args[0] in flags:
+        return args[1 + bool(flags[0].value)]
+    if not flags or op.name not in ("and", "broadcast_in_dim") or op.outputs[0].aval.shape:
+        return None
+    return next((flag for flag in flags if op.name != "and" or not flag.value), None)
 
 
 def _has_bfloat16(op: Op) -> bool:
@@ -210,7 +222,7 @@ def _is_covered(op: Op) -> bool:
         info = jax.dtypes.finfo(op.inputs[0].aval.dtype)
         return op.params["exponent_bits"] >= info.nexp and op.params["mantissa_bits"] >= info.nmant
     if op.name == "mooncake_convolution":
-        return REFERENCE_ONLY not in op.params
+        return REFERENCE_ONLY not in op.params and costs.suits_convolution(op.params["contraction"])
     if op.name == "scan":
         return isinstance(op.params["length"], int)
     return op.params.get("accuracy") is None

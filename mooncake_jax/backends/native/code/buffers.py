@@ -152,7 +152,8 @@ class Buffer:
             return
         (first, step), lanes = by_lane(offset), lanes_of(offset)
         pointer, displacement = self._address(first if step == 1 else offset)
-        masks = () if mask.op == "const" else (code.splat(mask, lanes),)
+        # A mask that is the same in every lane becomes a branch, as a masked store is several times slower on AMD.
+        masks = () if mask.op == "const" else (mask if pointer.lanes == mask.lanes == 1 else code.splat(mask, lanes),)
         value = code.splat(value.to(BYTE) if self.dtype == BOOL else value, lanes)
         code.here("scatter" if pointer.lanes > 1 else "store", (pointer, value, *masks), detail=displacement)
 

@@ -261,7 +261,7 @@ class _Function:
 
     def _store(self, value: Value, pointer: Value, data: Value, *mask: Value) -> str | None:
         address = self._displaced(value, pointer)
-        if data.lanes > 1 and (mask or value.op == "scatter"):
+        if value.op == "scatter" or any(each.lanes > 1 for each in mask):
             return self._masked(value.op, data, pointer, mask, [self.typed(data), address])
         if not mask:
             return f"store {self.typed(data)}, {address}, align 1"

@@ -93,7 +93,7 @@ def _is_stencil(g: Geometry) -> bool:
 
 def _output(g: Geometry, x: Node, w: Node, is_exact: bool, keeps_zeros: bool = False) -> Node:
     if any(a.input_dilation > 1 for a in g.axes):
-        if all(a.stride == 1 for a in g.axes) and math.prod(a.input_dilation for a in g.axes) <= 16:
+        if all(a.stride == 1 for a in g.axes):
             return _in_phases(g, x, w)
         g, x = _spread(g, x)
     if _is_stencil(g):
