@@ -94,6 +94,8 @@ def is_worthwhile(programs: Iterable[Program], crossing: Iterable[Any], is_neste
     # Between the products of a network, transposes become part of them and the other ops their epilogues.
     is_fused = sum(times for op, times in ops if _is_large_product(op, times)) >= 3
     gain = sum(times * max(_gain(op), 0 if is_fused else -math.inf) for op, times in ops)
+    if len(ops) == 1 and ops[0][0].name in FUNCTIONS:  # XLA has nothing between ops to store, and may yet fuse it
+        gain -= _FUSED * _words(ops[0][0].outputs[0].aval)
     least = tuning.NATIVE_LEAST_GAIN * max(1, len(ops) / tuning.NATIVE_USUAL_OPS) / (4 if is_nested else 1)
     return gain + _CROSSING * sum(map(_words, crossing)) >= least
 
