@@ -10,7 +10,7 @@ from jax.experimental.ode import odeint
 from jax.sharding import NamedSharding, PartitionSpec
 
 import mooncake_jax as mj
-from mooncake_jax.backends.native import costs
+from mooncake_jax.backends.native import availability, costs
 from mooncake_jax.ir.stage import stage
 from mooncake_jax.passes.native import regions
 from mooncake_jax.passes.native.basic import Simplifier
@@ -119,6 +119,12 @@ def test_it_runs_inside_shard_map_and_not_where_xla_partitions():
         out_specs=ps.sharding.spec,
     )
     assert_native(mapped(mj), mapped(jax), ps)
+
+
+def test_the_self_test_passes_under_the_users_mesh():
+    availability.works.cache_clear()
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices("cpu")[:2], ("batch",))):
+        assert availability.works()
 
 
 def test_ops_that_expand_to_loops_run_inside_shard_map():
