@@ -28,7 +28,7 @@ def main():
         axes.set_yticks(places, [next(iter(row.values())) for row in rows])
         axes.axvline(1, color="black", linewidth=0.8)
         axes.invert_yaxis()
-        axes.legend(fontsize=8)
+        axes.legend(fontsize=8, loc="upper right" if len(peers) > 1 else "center right")
     figure.savefig(RESULTS / "speed.png", dpi=100)
 
 

@@ -278,3 +278,15 @@ def test_the_gradient_of_a_patch_embeddings_input_multiplies_no_zeros():
     loss = lambda x: jnp.sin(lax.conv(x, w, (8, 8), "VALID")).sum()
     assert "ended by mooncake_convolution" in str(mj.explain(loss, x))
     assert_native(mj.grad(loss), jax.grad(loss), x)
+
+
+def test_recomputed_activations_are_not_stored():
+    def loss(ws, x):
+        for w in ws:
+            x = jax.nn.gelu(x @ w)
+        return x.sum()
+
+    x, ws = jax.ShapeDtypeStruct((8192, 256), "f4"), [jax.ShapeDtypeStruct((256, 256), "f4")] * 8
+    assert kernels(mj.grad(loss), ws, x) == 1
+    memory = jax.jit(mj.grad(loss)).lower(ws, x).compile().memory_analysis().temp_size_in_bytes
+    assert memory < 2 * (len(ws) - 1) * x.size * 4  # to keep both sides of each activation

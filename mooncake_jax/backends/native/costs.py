@@ -22,7 +22,6 @@ _BY_LIBRARY = 1.0  # it takes most functions of float64, and circular ones of an
 _GATHERED = 1.0  # for each single element; and it computes anew whatever it has fused into the operand
 _TRANSPOSED = -0.5  # its transposes are quicker than a gather or our extra pass
 _CROSSING = -0.1  # a value that passes between a kernel and XLA's ops is stored, where it might have been fused
-_SQUASHED = -0.15  # its `tanh` and `logistic` of float32 take fewer instructions than ours
 _MULTIPLY_ADD = -0.001  # it is about a tenth faster at a large product with nothing round it
 _THROUGH_MEMORY = 200  # in instructions
 _FREE = BARRIERS | {"reshape", "squeeze", "transpose", "copy", "stop_gradient"}
@@ -81,8 +80,6 @@ def _gain(op: Op) -> float:
         return _DISPATCH + _GATHERED * result.size
     if op.name == "erf" and result.dtype.itemsize == 4:  # XLA's has half the terms, and a few more ulps of error
         return -0.5 * _words(result)
-    if op.params.get("function", op.name) in ("tanh", "logistic", "logistic_slope") and result.dtype.itemsize == 4:
-        return _DISPATCH + _SQUASHED * _words(result)
     is_heavy = op.name in FUNCTIONS and FUNCTIONS[op.name].cost >= 40 and result.dtype.itemsize == 8
     rate = _BY_LIBRARY if is_heavy or op.name in _CIRCULAR else 0 if op.name in REARRANGEMENTS | READS else _FUSED
     return _DISPATCH + rate * _words(result)
@@ -94,8 +91,6 @@ def is_worthwhile(programs: Iterable[Program], crossing: Iterable[Any], is_neste
     # Between the products of a network, transposes become part of them and the other ops their epilogues.
     is_fused = sum(times for op, times in ops if _is_large_product(op, times)) >= 3
     gain = sum(times * max(_gain(op), 0 if is_fused else -math.inf) for op, times in ops)
-    if len(ops) == 1 and ops[0][0].name in FUNCTIONS:  # XLA has nothing between ops to store, and may yet fuse it
-        gain -= _FUSED * _words(ops[0][0].outputs[0].aval)
     least = tuning.NATIVE_LEAST_GAIN * max(1, len(ops) / tuning.NATIVE_USUAL_OPS) / (4 if is_nested else 1)
     return gain + _CROSSING * sum(map(_words, crossing)) >= least
 

@@ -163,13 +163,16 @@ class _Line:
 
 
 def _decided(op: Op, args: Sequence[Atom]) -> Atom | None:
-    """The operand that a constant flag makes the result. A selection that is left in a loop copies at every step."""
-    flags = [x for x in args if isinstance(x, Const) and x.aval.dtype == bool and not x.aval.shape]
-    if op.name == "select_n" and args[0] in flags:
-        return args[1 + bool(flags[0].value)]
-    if not flags or op.name not in ("and", "broadcast_in_dim") or op.outputs[0].aval.shape:
+    """The operand that a constant ``False`` makes the result. A selection that is left in a loop copies at every step.
+
+    One by ``True`` stays: that is ``barriers.after``, which keeps a recomputed value from being merged with the first.
+    """
+    if op.name not in ("select_n", "and", "broadcast_in_dim"):
         return None
-    return next((flag for flag in flags if op.name != "and" or not flag.value), None)
+    flags = [x for x in args if isinstance(x, Const) and x.aval.dtype == bool and not x.aval.shape and not x.value]
+    if op.name == "select_n":
+        return args[1] if args[0] in flags else None
+    return flags[0] if flags and not op.outputs[0].aval.shape else None
 
 
 def _has_bfloat16(op: Op) -> bool:
