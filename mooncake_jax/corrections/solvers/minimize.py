@@ -67,10 +67,11 @@ def _objective(loop: Op) -> tuple[Program, int] | None:
 def _newton_step(product: Callable[[Any], Any], b: Any) -> Any:
     """Any leading axes are those of ``vmap``."""
     if b.shape[-1] <= _MOST_DENSE:
-        hessians = jax.jacfwd(lambda v: product(jnp.broadcast_to(v, b.shape)))(jnp.zeros(b.shape[-1], b.dtype))
+        identity = jnp.eye(b.shape[-1], dtype=b.dtype)
+        hessians = jax.vmap(lambda v: product(jnp.broadcast_to(v, b.shape)), out_axes=-1)(identity)
         # Along a valley of minima, the nearest is taken.
         is_singular = (jnp.linalg.slogdet(lax.stop_gradient(hessians))[0] == 0)[..., None, None]
-        inverses = jnp.linalg.inv(jnp.where(is_singular, jnp.eye(b.shape[-1], dtype=b.dtype), hessians))
+        inverses = jnp.linalg.inv(jnp.where(is_singular, identity, hessians))
         return jnp.matvec(jnp.where(is_singular, jnp.linalg.pinv(hessians), inverses), b)
     solve = lambda product, b: cg(product, b, tol=float(jnp.finfo(b.dtype).eps) ** 0.75)[0]
     return lax.custom_linear_solve(product, b, solve, symmetric=True)

@@ -97,9 +97,10 @@ class Simplifier:
             return self._expanded(op, functools.partial(KERNEL_OPS[op.name].implemented, self._target, "native"))
         if (found := definition(op)) is not None:
             return found
-        # Or a running total would stall, and a sort would not know NaN.
-        is_widened = _has_bfloat16(op) and not inner_programs(op) and callable(expansion(op))
-        return self._expanded(op, functools.partial(_in_float32, op) if is_widened else expansion(op))
+        function = expansion(op)
+        # In bfloat16 a running total would stall, and a sort would not know NaN.
+        is_widened = callable(function) and _has_bfloat16(op) and not inner_programs(op)
+        return self._expanded(op, functools.partial(_in_float32, op) if is_widened else function)
 
     def _expanded(self, op: Op, function: Callable[..., Any] | str) -> Program:
         key = _hashable(op.signature) or op
