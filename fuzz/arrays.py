@@ -254,7 +254,14 @@ def random_arrays(seed):
 
 
 # For every other program, so that small arrays take the paths of large ones.
-_AS_IF_LARGE = {"NATIVE_CHUNK_WORK": 200, "NATIVE_BLOCK_BYTES": 4000, "NATIVE_LEAST_RECOMPUTED": 256}
+_AS_IF_LARGE = {
+    "NATIVE_CHUNK_WORK": 200,
+    "NATIVE_BOX_TERMS": 8,
+    "NATIVE_BAND_ROWS": 6,
+    "NATIVE_TASK_BYTES": 4000,
+    "NATIVE_LEAST_FETCHED": 64,
+    "NATIVE_LEAST_RECOMPUTED": 256,
+}
 
 
 def compare_with_xla(seed):

@@ -128,9 +128,10 @@ NATIVE_LONGEST_NEST = 3000
 NATIVE_CHUNK_WORK = 25_000
 # What all the workers of one loop may have of their own, unless they are only two.
 NATIVE_WORKERS_BYTES = 2**26
-# A block of a product's right operand: under half of a core's second-level cache. Cores with
-# 512-bit vectors have twice as much.
-NATIVE_BLOCK_BYTES = 200_000
+NATIVE_BOX_TERMS = 256  # that a product's tile sums at a time
+NATIVE_BAND_ROWS = 48  # of a product's left operand, which stay in the second-level cache with a block of the right
+NATIVE_TASK_BYTES = 2**20  # of the blocks that a thread holds for a product
+NATIVE_LEAST_FETCHED = 2**19  # bytes of an array whose lines are fetched ahead of their use
 NATIVE_TILE_QUERIES = 64  # of attention, under a mask that skips scores; twice as many without
 NATIVE_LEAST_MAPPED = 2**22  # bytes of a buffer that the allocator may map afresh for each call
 # In nanoseconds for each call, the least estimated gain that is worth compiling a kernel for.

@@ -7,6 +7,7 @@ import pytest
 
 import mooncake_jax as mj
 from fuzz.guarded import WIDTHS, run_guarded
+from mooncake_jax import tuning
 
 
 def assert_gradients(f, shapes, seed):
@@ -30,6 +31,23 @@ def test_products_in_every_transposition_with_an_epilogue(seed):
         return ((jax.nn.gelu(jnp.einsum(f"{left},{right}->{out}", x, w) / 8 + bias) + residual) ** 2).sum()
 
     assert_gradients(f, [[sizes[axis] for axis in axes] for axes in (left, right, "n", out)], seed)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_products_side_by_side_in_many_blocks(seed):
+    """They have unequal numbers of terms, and one operand is gathered, so that fetching ahead follows indices."""
+    rng = np.random.default_rng(seed)
+    batch, rows, columns, few, many = (
+        int(rng.integers(*span)) for span in [(1, 4), (9, 70), (9, 90), (9, 30), (40, 99)]
+    )
+    ids = rng.integers(50, size=(batch, rows))
+
+    def f(x, v, table, w):
+        return jnp.sin((x @ v + table[ids] @ w.T) / 8 + 1).sum()
+
+    small = dict(NATIVE_BOX_TERMS=16, NATIVE_BAND_ROWS=12, NATIVE_LEAST_FETCHED=64, NATIVE_CHUNK_WORK=2000)
+    with tuning.overridden(**small):
+        assert_gradients(f, [(batch, rows, few), (few, columns), (50, many), (columns, many)], seed)
 
 
 def dropped(q, k, v):

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from .... import tuning
 from .builder import Code
 from .indices import Place, Position, bounds, by_lane, clamped, is_within, lanes_of, terms_of, value_of
 from .instructions import BOOL, BYTE, I64, POINTER, Block, Value
@@ -86,6 +87,11 @@ class Buffer:
         """The axis along which its elements are neighbours."""
         return next((axis for axis, size in enumerate(self.shape) if size > 1 and self.strides[axis] == 1), None)
 
+    @property
+    def is_far(self) -> bool:
+        """Whether it is too large to be in a core's own cache."""
+        return math.prod(self.shape) * self.dtype.itemsize >= tuning.NATIVE_LEAST_FETCHED
+
     def is_at(self, other: Any) -> bool:
         return type(other) is Buffer and self.pointer is other.pointer and self.start == other.start
 
@@ -156,6 +162,11 @@ class Buffer:
         masks = () if mask.op == "const" else (mask if pointer.lanes == mask.lanes == 1 else code.splat(mask, lanes),)
         value = code.splat(value.to(BYTE) if self.dtype == BOOL else value, lanes)
         code.here("scatter" if pointer.lanes > 1 else "store", (pointer, value, *masks), detail=displacement)
+
+    def prefetch(self, place: Place) -> None:
+        """Ask for the cache line of an element. A place outside the array does no harm."""
+        pointer, displacement = self._address(self.offset(place))
+        self.code.here("prefetch", (pointer,), detail=displacement)
 
     @property
     def _last(self) -> int:

@@ -228,6 +228,15 @@ class Code:
         else:
             self.here("switch", (index.to(I64),)).blocks = cases
 
+    @contextlib.contextmanager
+    def only_if(self, test: Value) -> Iterator[None]:
+        if test.is_constant(True):
+            yield
+            return
+        with self.nested() as block:
+            yield
+        self.switch(test, [Block(self, self.block, False), block])
+
     def pinned(self, value: Value, bounds: tuple[int, int]) -> Value:
         """An integer that has these bounds in the current block, which nothing computed from it can then leave."""
         copy = self.here("copy", (value,), value.dtype)

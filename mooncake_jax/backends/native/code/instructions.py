@@ -17,7 +17,7 @@ POINTER = np.dtype("V8")
 
 # These do something, where all other instructions only give a value. Those from `for` on hold blocks.
 STATEMENTS = frozenset(
-    {"store", "scatter", "huge_pages", "leave", "host", "for", "repeat", "switch", "parallel", "called"}
+    {"store", "scatter", "prefetch", "huge_pages", "leave", "host", "for", "repeat", "switch", "parallel", "called"}
 )
 
 

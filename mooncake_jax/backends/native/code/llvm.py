@@ -273,6 +273,12 @@ class _Function:
 
     _gather, _scatter = _load, _store
 
+    def _prefetch(self, value: Value, pointer: Value) -> str:
+        to_read, into_second_level, data = "i32 0", "i32 2", "i32 1"
+        return self._call(
+            "void", "llvm.prefetch.p0", [self._displaced(value, pointer), to_read, into_second_level, data]
+        )
+
     def _huge_pages(self, value: Value, pointer: Value) -> str:
         return self._call("void", "mooncake_huge_pages", [self.typed(pointer), f"i64 {value.detail}"])
 

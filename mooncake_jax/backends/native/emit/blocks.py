@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from .... import tuning
-from ..arrays.nodes import Product
+from ..arrays.nodes import Copy, Formula, Node, Product
 from ..arrays.plans import Shape
 from ..code.buffers import round_up
 from ..code.builder import Code
@@ -80,6 +81,40 @@ def _tile(rows: int, vectors: int, registers: int) -> tuple[int, int]:
     return min((tile for tile in tiles if (tile[0] + 1) * tile[1] + 2 <= registers), key=time)
 
 
+# What an operand costs to bring to the tiles, as the number of rows or columns whose multiply-adds take as long.
+_IN_PLACE, _COPIED, _COMPUTED = 6, 12, 60
+_TASK_START = 400  # vector multiply-adds
+_MOST_VECTORS = 48  # in a box of columns
+
+
+def _is_computed(node: Node, stored: Container[Node]) -> bool:
+    """Whether it is, or is a view of, a formula that staging would have to work out."""
+    if node in stored or not isinstance(node, Formula) or isinstance(node, Copy):
+        return False
+    return not node.is_view or any(_is_computed(x, stored) for x in node.sources if 4 * x.size >= node.support)
+
+
+def lies_across(node: Product) -> bool:
+    """Whether the vectors of the left operand run along its rows, as in the gradient of a weight."""
+    return node.sources[0].plan.lane == len(node.groups[0]) + len(node.groups[1]) - 1
+
+
+def _staging_costs(node: Product, stored: Container[Node]) -> tuple[int, int]:
+    left, right = (_COMPUTED if _is_computed(x, stored) else _COPIED for x in node.sources)
+    source = node.sources[0]
+    while source.moved is not None and source not in stored:
+        source = source.sources[0]
+    is_in_place = left == _COPIED and not lies_across(node) and (source in stored or not source.is_view)
+    return _IN_PLACE if is_in_place else left, right
+
+
+def _boxes_of_terms(node: Product, lanes: int) -> Boxes:
+    """A panel of the right operand shares the first-level cache with a tile's rows, or a line for each term."""
+    most = tuning.NATIVE_BOX_TERMS
+    is_whole = math.prod(node.terms) <= (most if lies_across(node) else most * 3 // 2)
+    return Boxes(node.terms, node.terms) if is_whole else Boxes.of(node.terms, most, lanes)
+
+
 @dataclasses.dataclass(frozen=True)
 class Blocking:
     """For products of one shape that are computed side by side. The last axis of ``columns`` counts registers.
@@ -97,29 +132,42 @@ class Blocking:
     rounds: int
 
     @staticmethod
-    def of(products: Sequence[Product], code: Code) -> Blocking:
+    def of(products: Sequence[Product], code: Code, stored: Container[Node] = (), is_alone: bool = False) -> Blocking:
+        """``is_alone`` says that one thread does it all. Their number has no say, so that sums do not vary."""
         first = products[0]
         lanes, (batch, rows, columns) = code.register_lanes(first.dtype, first.plan.lanes(code.lanes)), first.groups
-        span, vector = first.plan.lanes(code.lanes) // lanes, lanes * first.dtype.itemsize
+        span = first.plan.lanes(code.lanes) // lanes
         columns = (*columns[:-1], round_up(-(-columns[-1] // lanes), span if len(columns) > 1 else 1))
         height, width = _tile(math.prod(rows), math.prod(columns), 32 if code.vector_bits == 512 else 16)
-        depth = sum(math.prod(each.terms) for each in products)
-        # A block of the right operand stays in the cache, and is copied only once if it can have all the terms.
-        room = tuning.NATIVE_BLOCK_BYTES * code.vector_bits // 256 // vector
-        is_whole = depth * min(math.prod(columns), 12) <= room
-        most_terms = depth if is_whole else max(lanes, min(192 * code.vector_bits // 256, room // 32) // len(products))
-        terms = [Boxes.of(each.terms, most_terms, lanes) for each in products]
-        across, unit = min(room // sum(each.size for each in terms), 32), math.lcm(width, span)
-        column_boxes = Boxes.of(columns, max(across // unit, 1) * unit, unit)
-        work = math.prod(batch) * math.prod(rows) * math.prod(columns) * depth
-        if column_boxes.count * math.prod(batch) == 1 and math.prod(rows) <= 32 and work > 4 * tuning.NATIVE_CHUNK_WORK:
-            column_boxes = Boxes.of(columns, max(math.prod(columns) // 2, unit), unit)
-        row_boxes = Boxes.of(rows, 96 if is_whole else 192, height)
-        wanted = min(16, work // tuning.NATIVE_CHUNK_WORK) // (column_boxes.count * math.prod(batch))
-        groups = max(1, wanted, math.prod(rows) // 1024) if is_whole else row_boxes.count
-        return Blocking(
-            lanes, span, (height, width), batch, row_boxes, column_boxes, terms, -(-row_boxes.count // groups)
-        )
+        rows_in_bands = Boxes.of(rows, tuning.NATIVE_BAND_ROWS, height)
+        terms, costs = zip(*((_boxes_of_terms(each, lanes), _staging_costs(each, stored)) for each in products))
+        whole = Blocking(lanes, span, (height, width), batch, rows_in_bands, Boxes(columns, columns), terms, 1)
+        return _in_tasks(whole, costs, first.dtype.itemsize, is_alone, tuning.overrides)
+
+    def time(self, costs: Sequence[tuple[int, int]], itemsize: int, is_alone: bool) -> float:
+        """In vector multiply-adds. Tall and wide tasks stage less, and small ones keep more threads busy."""
+        items, groups, boxes = self.grid
+        rows, vectors, total = math.prod(self.rows.shape), math.prod(self.columns.shape), 0.0
+        for terms, (left, right) in zip(self.terms, costs):
+            staging = left * rows * boxes / self.lanes + right * vectors * groups
+            total += items * math.prod(terms.shape) * (rows * vectors + staging)
+        tasks = items * groups * boxes
+        total += _TASK_START * tasks
+        held = sum(self.held_boxes(each) * self.row_room + each.size for each in self.terms) * self.column_room
+        total *= max(1, held * self.lanes * itemsize / tuning.NATIVE_TASK_BYTES)
+        if is_alone or total < 2 * tuning.NATIVE_CHUNK_WORK:
+            return total
+        largest = total * min(1, self.rounds * self.rows.size / rows) * self.columns.size / vectors / items
+        return min(round_up(tasks, 2) * largest, total + largest) + largest / 4
+
+    @property
+    def tiles(self) -> tuple[int, int]:
+        """Down and across one box of rows and columns."""
+        return self.row_room // self.tile[0], self.column_room // self.tile[1]
+
+    def held_boxes(self, terms: Boxes) -> int:
+        """Of rows, whose sums a task must keep from one box of terms to the next."""
+        return self.rounds if terms.count > 1 else 1
 
     @property
     def items(self) -> Boxes:
@@ -147,3 +195,14 @@ class Blocking:
     def work(self) -> int:
         """The vector multiply-adds of one task."""
         return self.rounds * self.rows.size * self.columns.size * sum(math.prod(each.shape) for each in self.terms)
+
+
+@functools.lru_cache(1024)
+def _in_tasks(whole: Blocking, costs: Sequence[tuple[int, int]], itemsize: int, is_alone: bool, _: Any) -> Blocking:
+    """With the width and height of a task that take least time. The last argument is only for the cache."""
+    unit, bands = math.lcm(whole.tile[1], whole.span), whole.rows.count
+    widths = (Boxes.of(whole.columns.shape, n, unit) for n in range(unit, max(_MOST_VECTORS, unit) + 1, unit))
+    heights = [*(-(-bands // n) for n in range(1, min(bands, 64) + 1)), *range(1, min(bands, 8))]
+    shapes = itertools.product(dict.fromkeys(widths), dict.fromkeys(heights))
+    choices = (dataclasses.replace(whole, columns=columns, rounds=rounds) for columns, rounds in shapes)
+    return min(choices, key=lambda each: each.time(costs, itemsize, is_alone))

@@ -26,8 +26,9 @@ from ..arrays.nodes import (
 from ..arrays.nodes import origin as origin_of
 from ..arrays.plans import Plan, plan_for
 from ..code.buffers import Buffer
-from ..code.indices import value_of
+from ..code.indices import Place, value_of
 from .blocks import Blocking
+from .lookahead import Fetcher
 from .memory import Array, Memory, Registers, Span
 from .nests import Cut, Nest, Preload, Reader, Sink, Store, Write, cuts_for, fill, write_all
 from .panels import packed
@@ -254,7 +255,8 @@ class _Frame:
 
     def _products(self, step: Step) -> None:
         code, nodes, first = self._code, step.nodes[::-1], step.products[0]
-        blocking, (buffers, preloads) = Blocking.of(step.products, code), self._buffers_for(step)
+        blocking = Blocking.of(step.products, code, self.arrays, self._memory.is_shared)
+        buffers, preloads = self._buffers_for(step)
         groups = [number for number, group in enumerate(first.groups) for size in group if size > 1]
         cuts = [(count, [d for d, group in enumerate(groups) if group == k]) for k, count in enumerate(blocking.grid)]
         sinks = [*preloads, *(self._sink(node, buffer, cuts, True) for node, buffer in zip(nodes, buffers))]
@@ -264,7 +266,12 @@ class _Frame:
             nest = Nest(code, first.plan, sinks, lambda: Reader(code, arrays))
             nest.emit([ranges[axis] for axis in first.plan.loops], task)
 
-        emit_products(self._memory, step.products, blocking, self.arrays, epilogue)
+        def fetch(place: Place) -> None:
+            read = Fetcher(code, self.arrays, step.products)
+            for sink in sinks:
+                sink.look_ahead(read, [place[axis] for axis in first.plan.loops])
+
+        emit_products(self._memory, step.products, blocking, self.arrays, epilogue, fetch)
         self._finish(nodes, buffers, sinks)
 
     def _buffers_for(self, step: Step) -> tuple[list[Buffer], list[Sink]]:

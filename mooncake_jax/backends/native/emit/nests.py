@@ -38,10 +38,10 @@ class Reader:
         if (value := self._known.get(key)) is not None:
             return value
         if node in self._arrays:
-            value = self._known[key] = self._arrays[node].load(key[1])
+            value = self._known[key] = self._load(self._arrays[node], key[1])
             return value
         if isinstance(node, Flattened):
-            value = self._known[key] = self._arrays[node.sources[0]].reshaped(node.shape).load(key[1])  # type: ignore[union-attr]
+            value = self._known[key] = self._load(self._arrays[node.sources[0]].reshaped(node.shape), key[1])  # type: ignore[union-attr]
             return value
         if self._depth >= _DEEPEST:
             raise _TooDeep(key)
@@ -58,11 +58,17 @@ class Reader:
         return self._known[key]
 
     def _compute(self, node: Node, place: Place) -> Value:
-        assert isinstance(node, Formula), "a node is read where it is not stored"
         self._depth += 1
-        value = self._known[node, place] = node.element(self, place)
+        value = self._known[node, place] = self._element(node, place)
         self._depth -= 1
         return value
+
+    def _load(self, array: Array, place: Place) -> Value:
+        return array.load(place)
+
+    def _element(self, node: Node, place: Place) -> Value:
+        assert isinstance(node, Formula), "a node is read where it is not stored"
+        return node.element(self, place)
 
 
 class Sink:
@@ -75,6 +81,9 @@ class Sink:
     def step(self, read: Read, positions: Sequence[Position]) -> None: ...
 
     def close(self, positions: Sequence[Position], task: Sequence[Position]) -> None: ...
+
+    def look_ahead(self, read: Read, positions: Sequence[Position]) -> None:
+        """Ask for what ``step`` would touch, and change nothing."""
 
 
 class Preload(Sink):
@@ -95,6 +104,12 @@ class Store(Sink):
     def step(self, read: Read, positions: Sequence[Position]) -> None:
         for place in self._plan.places(positions):
             self._buffer.store(place, self._element(read, place))
+
+    def look_ahead(self, read: Read, positions: Sequence[Position]) -> None:
+        for place in self._plan.places(positions):
+            self._element(read, place)
+            if self._buffer.is_far:
+                self._buffer.prefetch(place)
 
 
 class Write(Sink):

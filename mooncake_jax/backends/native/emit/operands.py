@@ -5,7 +5,7 @@ Staging computes the block like any nest, so an operand may be any formula, such
 
 from __future__ import annotations
 
-import itertools
+import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,8 @@ from ..code.buffers import Buffer, round_up, strides_for
 from ..code.indices import Place, Position, bounds, clamped, unravelled, value_of
 from ..code.instructions import Value
 from ..scalars.arithmetic import convert
-from .blocks import Blocking, Boxes, in_vectors
+from .blocks import Blocking, Boxes, in_vectors, lies_across
+from .lookahead import Fetcher, Lookahead
 from .memory import Array, Memory, Span
 from .nests import Nest, Reader, Store
 from .panels import Panels
@@ -51,11 +52,16 @@ class Local:
         each = zip(groups, self.flat.strides)
         self._strides = [step * stride for box, stride in each for step in strides_for(box, range(len(box)))]
 
-    def as_part(self, shape: Shape, room: Shape, corner: Sequence[Position], axes: Sequence[int]) -> Buffer:
-        """As if it were a whole array, of which only the box at ``corner`` may be touched. ``axes`` are the groups'."""
+    def as_part(
+        self, shape: Shape, room: Shape, corner: Sequence[Position], axes: Sequence[int], row: Position = 0
+    ) -> Buffer:
+        """As if it were a whole array, of which only the box at ``corner`` may be touched. ``axes`` are the groups'.
+
+        The box starts at this ``row`` of ``flat``.
+        """
         found = dict(zip(axes, self._strides, strict=True))
         strides = tuple(found.get(axis, 0) for axis in range(len(shape)))
-        start = self.flat.start - sum(map(operator.mul, corner, strides)) * self.flat.dtype.itemsize
+        start = (row * self.flat.strides[0] - sum(map(operator.mul, corner, strides))) * self.flat.dtype.itemsize
         return self.flat.written(shape=shape, room=room, strides=strides, start=start, scratch=None)
 
 
@@ -90,6 +96,16 @@ class Operands:
     def _is_small(self, operand: Node) -> bool:
         return operand.size * operand.dtype.itemsize <= _FIRST_LEVEL * math.prod(self._blocking.batch)
 
+    def lookahead(self, side: int, corner: Sequence[Position]) -> list[Lookahead]:
+        """For a block of the left operand (0) or the right (1). ``corner`` has the axes after the batch."""
+        blocking, operand = self._blocking, self._node.sources[side]
+        box = (*self._terms.box, *blocking.column_box) if side else (*blocking.rows.box, *self._terms.box)
+        if (lane := operand.plan.lane) is None:
+            return []
+        fetch = lambda place: Fetcher(self._code, self._arrays)(operand, place)
+        place, box = (*self._batch, *corner), (*blocking.items.box, *box)
+        return [Lookahead(self._code, place, box, lane, operand.dtype.itemsize, fetch)]
+
     def right(self, terms: Sequence[Position]) -> Operand:
         right = self._node.sources[1]
         if len(self.columns) > 1 or right.plan.lane != len(right.shape) - 1 or not self._suits_tiles(right):
@@ -121,17 +137,16 @@ class Operands:
         ranges += blocking.columns.ranges(code, self._vectors)
         element = lambda read, place: convert(read(right, place), buffer.dtype)
         if is_turned:
-            ranges[old], read = in_vectors(ranges[old], lanes), self._reader()
-            write_turned(buffer, lambda place: element(read, place), old, last, lanes, ranges)
+            ranges[old] = in_vectors(ranges[old], lanes)
+            write_turned(buffer, functools.partial(element, self._reader()), old, last, lanes, ranges)
         else:
             plan = Plan(right.shape, tuple(range(last + 1)), last, lanes)
             Nest(code, plan, [Store(plan, element, buffer)], self._reader).emit(ranges)
-        staged = local.flat.written()
-        return lambda column, at: staged.load((*at.in_block, column))
+        return lambda column, at: local.flat.load((*at.in_block, column), is_changing=True)
 
     def left(self, rows: Sequence[Position], terms: Sequence[Position]) -> Operand:
         code, left, shape, first = self._code, self._node.sources[0], self._blocking.rows.shape, len(self._batch)
-        is_across = left.plan.lane == first + len(rows) - 1 and self._blocking.rows.box[-1] >= 8
+        is_across = lies_across(self._node) and self._blocking.rows.box[-1] >= 8
         if (plain := self._as_buffer(left)) is None or (is_across and not self._is_small(left)):
             return self._staged_left(left, [*self._batch, *rows, *terms], is_across)
         flat, last = plain.merged(first, first + len(rows)), math.prod(shape) - 1
@@ -145,28 +160,25 @@ class Operands:
         return in_place
 
     def _staged_left(self, left: Node, corner: Sequence[Position], is_across: bool) -> Operand:
-        """It keeps the direction of its vectors, which ``is_across`` if that is along the rows."""
+        """Each row's terms come to lie side by side. If its vectors run across the rows, it is turned on the way."""
         code, blocking, first = self._code, self._blocking, len(self._batch)
         shape = (*blocking.items.box, *blocking.rows.box, *self._terms.box)
-        rows, terms = (
-            range(first, len(shape) - len(self._terms.box)),
-            range(len(shape) - len(self._terms.box), len(shape)),
-        )
-        lane = rows[-1] if is_across else terms[-1]
+        last = len(shape) - 1
+        lane = last - len(self._terms.box) if is_across else last
         lanes = code.register_lanes(self._node.dtype, 1 << (left.shape[lane] - 1).bit_length())
-        if is_across:  # the last vector of a run of rows spills into the next, which is written later, or past them all
-            local = self.local(
-                [*zip(self._terms.box), blocking.rows.box], [*self._terms.box, blocking.row_room + lanes]
-            )
-        else:
-            box = padded(self._terms.box, -1, lanes)
-            local = self.local([blocking.rows.box, *zip(box)], [blocking.row_room, *box])
-        axes = itertools.chain(*((terms, rows) if is_across else (rows, terms)))
-        buffer = local.as_part(shape, padded(shape, lane, lanes), [0] * len(shape), list(axes))
-        loops = (*(axis for axis, size in enumerate(shape) if axis != lane and size > 1), lane)
-        extents, plan = Boxes(left.shape, shape).extents(code, corner), Plan(shape, loops, lane, lanes)
-        ranges = [(0, (extents[axis] + (lanes - 1)) / lanes if axis == lane else extents[axis]) for axis in loops]
+        box = padded(self._terms.box, -1, lanes)
+        # The last vector across a run of rows spills into the next run, which is written later, or past them all.
+        local = self.local([blocking.rows.box, *zip(box)], [blocking.row_room + lanes * is_across, *box])
+        room = padded(padded(shape, lane, lanes), last, lanes)
+        buffer = local.as_part(shape, room, [0] * len(shape), range(first, len(shape)))
+        extents = enumerate(Boxes(left.shape, shape).extents(code, corner))
+        ranges = [(0, (n + (lanes - 1)) / lanes if axis in (lane, last) else n) for axis, n in extents]
         element = lambda read, place: convert(read(left, tuple(map(operator.add, corner, place))), buffer.dtype)
-        Nest(code, plan, [Store(plan, element, buffer)], self._reader).emit(ranges)
+        if is_across:
+            write_turned(buffer, functools.partial(element, self._reader()), lane, last, lanes, ranges)
+        else:
+            loops = (*(axis for axis in range(last) if shape[axis] > 1), last)
+            plan = Plan(shape, loops, last, lanes)
+            Nest(code, plan, [Store(plan, element, buffer)], self._reader).emit([ranges[axis] for axis in loops])
         staged = local.flat.written()
-        return lambda row, at: staged.load((*at.in_block, row) if is_across else (row, *at.in_block))
+        return lambda row, at: staged.load((row, *at.in_block))

@@ -69,6 +69,10 @@ class Total(Sink):
                 total = is_real(code, node.domain, positions).where(total, before[slot])
             code.set(self._totals[slot], total)
 
+    def look_ahead(self, read: Read, positions: Sequence[Position]) -> None:
+        for place in self._node.domain.places(positions):
+            self._node.term(read, place)
+
     def close(self, positions: Sequence[Position], task: Sequence[Position]) -> None:
         node = self._node
         for slot, place in {self._slot(place): place for place in node.domain.places(positions)}.items():
