@@ -40,7 +40,7 @@ def test_products_side_by_side_in_many_blocks(seed):
     batch, rows, columns, few, many = (
         int(rng.integers(*span)) for span in [(1, 4), (9, 70), (9, 90), (9, 30), (40, 99)]
     )
-    ids = rng.integers(50, size=(batch, rows))
+    ids = rng.integers(50, size=(batch, rows), dtype="int32")
 
     def f(x, v, table, w):
         return jnp.sin((x @ v + table[ids] @ w.T) / 8 + 1).sum()
