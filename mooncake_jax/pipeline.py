@@ -50,7 +50,7 @@ from .passes.joint import in_place, products, small_loops, steps, sums
 from .passes.loops import counted, flattening, hoisting
 from .passes.native.regions import Partition, Region, with_regions_compiled
 from .passes.remat.activations import recompute_activations
-from .passes.simplify import orders, reads, rows, transposes
+from .passes.simplify import orders, pooled, reads, rows, transposes
 from .passes.stage import Draft, Stage, at_every_depth, frozen_programs
 from .target import Target
 
@@ -122,6 +122,7 @@ SIMPLIFY = Stage(
         softmax.softmax_with_mask,
         reads.narrow_read,
         rows.rows_that_are_read,
+        pooled.sum_before_product,
     ],
 )
 

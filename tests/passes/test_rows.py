@@ -50,6 +50,32 @@ def test_rows_that_are_all_needed(after, tuned):
     assert_rewritten("rows_that_are_read", loss, normal(4, 11, 8), normal(8, 16), is_expected=False)
 
 
+KEPT = np.array([True, False, True, True])[:, None, None]
+POOLS = {
+    "of tokens": lambda x, y, w: (x + (y + w[0])).mean(1),
+    "of an image": lambda x, y, w: (x - y).reshape(4, 11, 2, 4).transpose(1, 0, 2, 3).mean((0, 1)),
+    "scaled, with whole examples dropped": lambda x, y, w: (x + -y * w[1] / 0.75 * KEPT).sum(1),
+    "with a term for each place": lambda x, y, w: (y + x[:1]).sum((0, 1)),
+    "of columns": lambda x, y, w: (y * x[..., :1] + 1).sum(2),
+    "of two layers": lambda x, y, w: (y + jnp.cos(x) @ w.T).sum(1, keepdims=True),
+}
+NOT_LINEAR = {
+    "weighted": lambda x, y, w: (y * x).sum(1),
+    "squared": lambda x, y, w: (y * y).sum(1),
+    "inverted": lambda x, y, w: (2 / (y + 9)).sum(1),
+    "masked by row": lambda x, y, w: jnp.where(x > 0, y, 0).sum(1),
+    "also read whole": lambda x, y, w: y.sum(1) + y.max(1),
+    "rows and columns": lambda x, y, w: y.sum((1, 2)),
+}
+
+
+@pytest.mark.parametrize("name", POOLS | NOT_LINEAR)
+def test_sum_before_product(name, tuned):
+    tuned(ROWS_LEAST_SIZE=64)
+    loss = lambda x, w: jnp.sin((POOLS | NOT_LINEAR)[name](x, jnp.tanh(x) @ w, w)).sum()
+    assert_rewritten("sum_before_product", loss, normal(4, 11, 8), normal(8, 8), is_expected=name in POOLS)
+
+
 LABELS = np.random.default_rng(0).integers(0, 200, (3, 23))
 PRESENT = np.arange(23) < np.array([[23], [9], [15]])
 HEADS = {

@@ -52,7 +52,8 @@ class Kernel:
     @functools.cached_property
     def text(self) -> str:
         # In whole huge pages, which marking a part of one as free would split.
-        borrowed = round_up(self.scratch_size, ffi.HUGE_PAGE) if _is_mapped_afresh(self.scratch_size) else 0
+        is_large = _is_mapped_afresh(self.scratch_size, tuning.NATIVE_LEAST_MAPPED)
+        borrowed = round_up(self.scratch_size, ffi.HUGE_PAGE) if is_large else 0
         return Module(self.code.root, len(self.out_avals), self.scratch_margin, borrowed).text
 
     def compiled(self) -> str:
@@ -76,7 +77,7 @@ def generate(program: Program, target: Target, overwrites: Mapping[int, int] = {
     args = [memory.external("argument", number, x.shape, x.dtype) for number, x in enumerate(inputs)]
     results = [memory.external("result", number, *type_of(atom)) for number, atom in enumerate(program.outputs)]
     for result in results:
-        if _is_mapped_afresh(size := math.prod(result.shape) * result.dtype.itemsize):
+        if _is_mapped_afresh(size := math.prod(result.shape) * result.dtype.itemsize, ffi.HUGE_PAGE):
             code.here("huge_pages", (result.pointer,), detail=size)
     with shaped_for(Shaping(vector_bits, costs.is_network(program), costs.tiny_side(program))):
         body = Body(inputs, translate(program, [*map(_laid_out, inputs)]))
@@ -97,9 +98,9 @@ def generate(program: Program, target: Target, overwrites: Mapping[int, int] = {
     )
 
 
-def _is_mapped_afresh(size: int) -> bool:
+def _is_mapped_afresh(size: int, least: int) -> bool:
     """Whether each call would pay for the pages of a buffer of this size, and the runtime knows a remedy."""
-    return size >= tuning.NATIVE_LEAST_MAPPED and sys.platform == "linux"
+    return size >= least and sys.platform == "linux"
 
 
 def _laid_out(x: Node) -> Node:

@@ -6,7 +6,6 @@ logits need never exist all at once.
 
 import functools
 import heapq
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,57 +16,11 @@ from jax import lax
 from ... import _compat, tuning
 from ...ir.graph import Graph
 from ...ir.products import sides
-from ...ir.program import Atom, Op, Var, dependents
+from ...ir.program import Atom, Op, dependents
 from ...ir.read import program_of
 from ...ir.rewriter import Match, Rewrite, pattern
-from ...ir.traits import ELEMENTWISE
 from ...ir.types import nbytes
-
-Axes = list[int | None]
-
-
-def _operand_axes(op: Op, axis: int) -> Axes | None:
-    """For each operand, the axis that runs with this one of the result. ``None`` if the op mixes positions along it."""
-    name, params, shape = op.name, op.params, op.outputs[0].aval.shape
-    before = op.inputs[0].aval.shape if op.inputs else ()
-    if name in ELEMENTWISE:
-        return [axis if atom.aval.shape and atom.aval.shape[axis] == shape[axis] else None for atom in op.inputs]
-    if name == "broadcast_in_dim":
-        each = enumerate(params["broadcast_dimensions"])
-        return [next((own for own, new in each if new == axis and before[own] == shape[axis]), None)]
-    if name in ("reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or", "squeeze"):
-        gone = params["dimensions" if name == "squeeze" else "axes"]
-        return [[own for own in range(len(before)) if own not in gone][axis]]
-    if name == "transpose":
-        return [params["permutation"][axis]]
-    if name == "reshape" and params["dimensions"] is None:
-        is_same = lambda own: before[own] == shape[axis] and math.prod(before[:own]) == math.prod(shape[:axis])
-        own = next(filter(is_same, range(len(before))), None)
-        return None if own is None else [own]
-    if name == "iota":
-        return None if params["dimension"] == axis else []
-    return {"dot_general": _product_axes, "gather": _gather_axes}.get(name, lambda *_: None)(op, axis)
-
-
-def _product_axes(op: Op, axis: int) -> Axes:
-    summed, batch = op.params["dimension_numbers"]
-    left, right = ([a for a in range(x.aval.ndim) if a not in (*summed[s], *batch[s])] for s, x in enumerate(op.inputs))
-    return list([*zip(*batch), *((own, None) for own in left), *((None, own) for own in right)][axis])
-
-
-def _gather_axes(op: Op, axis: int) -> Axes | None:
-    numbers = op.params["dimension_numbers"]
-    if axis in numbers.offset_dims:
-        return None
-    own = axis - sum(other < axis for other in numbers.offset_dims)
-    return [dict(zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims)).get(own), own]
-
-
-def _resized(op: Op, axis: int, size: int, *operands: Any) -> Any:
-    name = {"broadcast_in_dim": "shape", "iota": "shape", "reshape": "new_sizes"}.get(op.name)
-    shape = op.outputs[0].aval.shape
-    changed = op.alone(**({name: (*shape[:axis], size, *shape[axis + 1 :])} if name else {})).ops[0]
-    return changed.run(*operands)[0]
+from .axes import Axes, is_plain, operand_axes, resized
 
 
 class _Rows:
@@ -84,7 +37,7 @@ class _Rows:
             if op is None or first is None or others or op.body or op.has_effects or len(op.outputs) != 1:
                 continue
             is_private = not graph.is_output(atom) and all(x is reader or x in self._ops for x in graph.users(atom))
-            if is_private and is_opened(op) and (axes := _operand_axes(op, first)) is not None:
+            if is_private and is_opened(op) and (axes := operand_axes(op, first)) is not None:
                 self._ops[op] = first, axes
                 for operand, own in zip(op.inputs, axes):
                     if operand not in wanted and graph.producer(operand) is not None:
@@ -100,19 +53,15 @@ class _Rows:
         """The result for ``size`` positions, from the leaves at those."""
         values = dict(zip(self.leaves, parts))
         for op, (axis, axes) in reversed(self._ops.items()):
-            values[op.outputs[0], axis] = _resized(op, axis, size, *map(values.__getitem__, zip(op.inputs, axes)))
+            values[op.outputs[0], axis] = resized(op, [axis], size, *map(values.__getitem__, zip(op.inputs, axes)))
         return values[self._result, self._axis]
-
-
-def _is_plain(atom: Atom) -> bool:
-    return isinstance(atom, Var) and atom.aval.sharding.mesh.empty and all(isinstance(n, int) for n in atom.aval.shape)
 
 
 @pattern("slice", frozen=True)
 def rows_that_are_read(op: Op, graph: Graph) -> Rewrite | None:
     """A slice of a product, and of what follows it row by row, as the same of slices."""
     (whole,), starts, shape = op.inputs, op.params["start_indices"], op.outputs[0].aval.shape
-    if not _is_plain(whole) or whole.aval.size < tuning.ROWS_LEAST_SIZE or set(op.params["strides"] or ()) - {1}:
+    if not is_plain(whole) or whole.aval.size < tuning.ROWS_LEAST_SIZE or set(op.params["strides"] or ()) - {1}:
         return None
     cut = [axis for axis, size in enumerate(shape) if size < whole.aval.shape[axis]]
     if len(cut) != 1 or 0 in shape:
@@ -154,7 +103,7 @@ def logits_in_blocks(op: Op, graph: Graph) -> Rewrite | None:
     """The sum of a vocabulary head's losses, a block of rows at a time. The reverse pass computes each block again."""
     (terms,), summed = op.inputs, op.params["axes"]
     # In half precision, the blocks' sums would each be rounded.
-    for product, after in _huge_products(graph) if _is_plain(terms) and terms.aval.dtype.itemsize >= 4 else ():
+    for product, after in _huge_products(graph) if is_plain(terms) and terms.aval.dtype.itemsize >= 4 else ():
         logits, shape = product.outputs[0].aval, terms.aval.shape
         if terms not in after or 64 * op.outputs[0].aval.size > logits.size:
             continue
@@ -181,7 +130,7 @@ def _huge_products(graph: Graph) -> Sequence[tuple[Op, set[Atom]]]:
     """Each with what is computed from it. Scores of attention and hidden layers are not logits, however large."""
     program, key = graph.program, ("huge products", tuning.LOGITS_LEAST_BYTES)
     if key not in program.memo:
-        products = [op for op in program.ops if op.name == "dot_general" and _is_plain(op.outputs[0])]
+        products = [op for op in program.ops if op.name == "dot_general" and is_plain(op.outputs[0])]
         huge = [op for op in products if nbytes(op.outputs[0].aval) >= tuning.LOGITS_LEAST_BYTES]
         layers = list(filter(_is_matrix_product, products))
         each = ((op, dependents(program.ops, op.outputs)) for op in huge)

@@ -166,6 +166,8 @@ class Operands:
         last = len(shape) - 1
         lane = last - len(self._terms.box) if is_across else last
         lanes = code.register_lanes(self._node.dtype, 1 << (left.shape[lane] - 1).bit_length())
+        if not is_across and shape[last] % code.lanes == 0:
+            lanes = code.lanes  # several registers at a time hide the latency of a formula
         box = padded(self._terms.box, -1, lanes)
         # The last vector across a run of rows spills into the next run, which is written later, or past them all.
         local = self.local([blocking.rows.box, *zip(box)], [blocking.row_room + lanes * is_across, *box])
