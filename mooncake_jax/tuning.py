@@ -128,6 +128,8 @@ NATIVE_LONGEST_NEST = 3000
 NATIVE_CHUNK_WORK = 25_000
 # What all the workers of one loop may have of their own, unless they are only two.
 NATIVE_WORKERS_BYTES = 2**26
+# On an array of so many bytes, up to so many instructions are repeated to save storing their result.
+NATIVE_LEAST_CHAINED, NATIVE_MOST_REPEATED = 2**19, 12
 NATIVE_BOX_TERMS = 256  # that a product's tile sums at a time
 NATIVE_BAND_ROWS = 48  # of a product's left operand, which stay in the second-level cache with a block of the right
 NATIVE_TASK_BYTES = 2**20  # of the blocks that a thread holds for a product

@@ -37,6 +37,7 @@ from ..code.builder import Code
 from ..code.indices import Index, Place, Position, position, terms_of
 from ..code.instructions import Value
 from .blocks import Blocking
+from .chains import chain_costs
 
 _LEAST_LARGE, _MOST_PASSED = 2**16, 2
 _ANYWHERE = (None,)  # a place that no nest is in step with
@@ -158,6 +159,8 @@ class Schedule:
         self._nests: dict[Hashable, list[Step]] = collections.defaultdict(list)
         self._probes: dict[Hashable, _Probe] = {}
         self._large: list[int] = []  # the ranks of the steps that pass over much memory
+        self._chain_costs = chain_costs(nodes)
+        self._operands: set[Node] = set()  # of products, which can read them in place if they are stored
         self.stored: set[Node] = set()
         for node in reversed(nodes):
             if node in self._asked or node in self._needed:
@@ -237,6 +240,10 @@ class Schedule:
         if is_large:
             return max(runs / once, sum(map(len, asked.values())) / plan.unrolled) <= tuning.NATIVE_MOST_RECOMPUTED
         has_room = node.fixed_plan is not None or all(step.length < tuning.NATIVE_LONGEST_NEST for step in asked)
+        if has_room and node in self._chain_costs and node not in self._operands:
+            copies = max(runs / once - 1, max(map(len, asked.values())) / plan.unrolled / 4)
+            if copies * self._chain_costs[node] <= tuning.NATIVE_MOST_REPEATED:
+                return True
         return has_room and runs <= 1.5 * once and sum(map(len, asked.values())) <= 2 * plan.unrolled
 
     def _step_for(self, node: Node, asked: dict[Step, set[Place]], earliest: int) -> Step:
@@ -291,6 +298,10 @@ class Schedule:
         return step
 
     def _ask_whole(self, node: Node, step: Step, repeats: int) -> None:
+        viewed = node
+        while viewed.is_view and len(viewed.sources) == 1:
+            viewed = viewed.sources[0]
+        self._operands.add(viewed)
         plan = Plan(node.shape, tuple(range(len(node.shape))))
         if node.plan.lane is not None:
             plan = Plan(
