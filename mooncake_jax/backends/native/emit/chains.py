@@ -1,4 +1,4 @@
-"""Short chains of arithmetic on one large array. To repeat one costs less than to store its result and load it again."""
+"""Short chains of arithmetic on one large array. To repeat one costs less than to store its result and load that."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -84,8 +84,12 @@ execute:
 # `mooncake_parallel` runs `task(record, i, worker)` for each `i` below `count`. The caller is worker 0, and waits only
 # for the steps that another thread has begun, so a busy pool cannot hold it up. A helper may start after the caller has
 # returned, and then finds no step left. That is why the job is on the heap, with a count of references.
+#
+# The steps are cut into one share for each worker, who goes on to the others' when its own is done. So from loop to
+# loop a core mostly has the same part of an array, which is then in its cache.
 SHARED = f"""{_FIELD}
-%job = type {{i64, i64, i64, i64, ptr, ptr, i64}} ; next step, steps done, references, count, task, record, next worker
+; Shares, steps done, references, count, task, record, next worker. Then each share has a line, for its steps taken.
+%job = type {{i64, i64, i64, i64, ptr, ptr, i64}}
 declare ptr @calloc(i64, i64)
 declare void @free(ptr)
 declare i32 @sched_yield()
@@ -93,23 +97,42 @@ declare i32 @madvise(ptr, i64, i32)
 declare ptr @mmap(ptr, i64, i32, i32, i32, i64)
 declare i32 @munmap(ptr, i64)
 declare i64 @llvm.smin.i64(i64, i64)
+declare i64 @llvm.smax.i64(i64, i64)
 declare ptr @mooncake_callback(i64, ptr)
 
 define internal void @work(ptr %job, i64 %worker) {{
+start:
   %done = getelementptr %job, ptr %job, i32 0, i32 1
   %count_at = getelementptr %job, ptr %job, i32 0, i32 3
   %count = load i64, ptr %count_at
   %task = call ptr @field(ptr %job, i64 32)
   %record = call ptr @field(ptr %job, i64 40)
+  %shares = load i64, ptr %job
+  br label %visit
+visit:
+  %visited = phi i64 [0, %start], [%one_more, %move_on]
+  %unwrapped = add i64 %worker, %visited
+  %share = urem i64 %unwrapped, %shares
+  %line = add i64 %share, 1
+  %taken_at = getelementptr [64 x i8], ptr %job, i64 %line
+  %low = mul i64 %share, %count
+  %high = add i64 %low, %count
+  %first = udiv i64 %low, %shares
+  %stop = udiv i64 %high, %shares
   br label %take
 take:
-  %step = atomicrmw add ptr %job, i64 1 monotonic
-  %is_left = icmp slt i64 %step, %count
-  br i1 %is_left, label %run, label %end
+  %taken = atomicrmw add ptr %taken_at, i64 1 monotonic
+  %step = add i64 %first, %taken
+  %is_left = icmp slt i64 %step, %stop
+  br i1 %is_left, label %run, label %move_on
 run:
   call void %task(ptr %record, i64 %step, i64 %worker)
   atomicrmw add ptr %done, i64 1 release
   br label %take
+move_on:
+  %one_more = add i64 %visited, 1
+  %has_more = icmp slt i64 %one_more, %shares
+  br i1 %has_more, label %visit, label %end
 end:
   ret void
 }}
@@ -164,8 +187,10 @@ start:
   store i64 1, ptr %threads_at
   call i1 @ask(ptr %frame, i64 {_API["XLA_FFI_ThreadPool_NumThreads"]}, i64 32, ptr %threads_at, ptr null)
   %threads = load i64, ptr %threads_at
-  %workers = call i64 @llvm.smin.i64(i64 %threads, i64 %most)
-  %job = call ptr @calloc(i64 1, i64 56)
+  %allowed = call i64 @llvm.smin.i64(i64 %threads, i64 %most)
+  %workers = call i64 @llvm.smax.i64(i64 %allowed, i64 1)
+  %lines = add i64 %workers, 1
+  %job = call ptr @calloc(i64 %lines, i64 64)
   %has_failed = icmp eq ptr %job, null
   br i1 %has_failed, label %alone, label %share
 alone:
@@ -178,7 +203,8 @@ share:
   %a = insertvalue %job {{i64 0, i64 0, i64 1, i64 0, ptr null, ptr null, i64 1}}, i64 %count, 3
   %b = insertvalue %job %a, ptr %task, 4
   %c = insertvalue %job %b, ptr %record, 5
-  store %job %c, ptr %job
+  %d = insertvalue %job %c, i64 %workers, 0
+  store %job %d, ptr %job
   %done_at = getelementptr %job, ptr %job, i32 0, i32 1
   %references = getelementptr %job, ptr %job, i32 0, i32 2
   br label %recruit
