@@ -1,6 +1,6 @@
 """Fetching ahead. A product's tiles leave memory idle, so each fetches a few lines of what will be needed next."""
 
-import itertools
+import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 
@@ -62,8 +62,8 @@ class Lookahead:
         grid = [-(-lines // side) for lines, side in zip(self._lines, piece)]
         with code.only_if(is_below(code, tile, math.prod(grid))):
             start = unravelled(code, position(code.pinned(value_of(code, tile), (0, math.prod(grid) - 1))), grid)
-            for within in itertools.product(*map(range, piece)):
-                place = list(self._corner)
-                for axis, step, side, at, more in zip(self._order, self._steps, piece, start, within):
-                    place[axis] += (at * side + more) * step
+            place = list(self._corner)
+            with contextlib.ExitStack() as loops:
+                for axis, step, side, at in zip(self._order, self._steps, piece, start):
+                    place[axis] += (at * side + position(loops.enter_context(code.loop(0, side)))) * step
                 self._fetch(tuple(place))
