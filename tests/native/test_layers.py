@@ -50,6 +50,23 @@ def test_products_side_by_side_in_many_blocks(seed):
         assert_gradients(f, [(batch, rows, few), (few, columns), (50, many), (columns, many)], seed)
 
 
+VIEWS = {
+    "reversed": lambda x: x[::-1, ::-1],
+    "strided": lambda x: x[::2, 1::2],
+    "broadcast": lambda x: jnp.broadcast_to(x[:, :1], x.shape),
+    "cut": lambda x: x[3:, 2:-2],
+}
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_a_product_reads_views_in_place(view, seed):
+    def f(x, w):
+        return jnp.sin(view(x) @ view(w).T / 16).sum() + jnp.sin(view(x).T @ view(x) / 16).sum()
+
+    assert_gradients(f, [(29, 140), (67, 140)], seed)
+
+
 def dropped(q, k, v):
     weights = jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k) / 4)
     kept = jax.random.bits(jax.random.key(0), weights.shape, "uint32") > 2**30

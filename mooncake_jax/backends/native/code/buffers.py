@@ -99,6 +99,10 @@ class Buffer:
         """The same memory, as it is from here on."""
         return dataclasses.replace(self, block=self.code.block, **changes)
 
+    def address_of(self, place: Place) -> Value:
+        pointer, displacement = self._address(self.offset(place))
+        return self.code.pure("offset", (pointer, self.code.constant(displacement, I64)), POINTER, 1)
+
     def row(self, at: Position) -> Buffer:
         low, high = bounds(at)
         assert low >= 0 and high < self.shape[0]

@@ -75,8 +75,9 @@ class Module:
 
 
 class _Function:
-    def __init__(self, module: Module) -> None:
-        self._module, self._numbers = module, itertools.count()
+    def __init__(self, module: Module, frame: str = "ptr %frame") -> None:
+        """A task has no ``frame`` of XLA's, and calls only functions that need none."""
+        self._module, self._frame, self._numbers = module, frame, itertools.count()
         self._names: dict[Value, str] = {}
         self._records: dict[str, str] = {}
         self._slots: list[str] = []
@@ -328,8 +329,9 @@ class _Function:
         """The body becomes a function, which gets what it reads from outside in a record. Equal bodies share one."""
         inner = walk(value.blocks[0])
         own = {counter, worker, *inner, *(each.args[0] for each in inner if each.op == "for")}
+        own.update(parameter for each in inner if each.op == "called" for parameter in each.detail.parameters)
         read = dict.fromkeys(arg for each in inner for arg in each.args if arg not in own)
-        outer, task = [x for x in read if self.name(x)[0] == "%"], _Function(self._module)
+        outer, task = [x for x in read if self.name(x)[0] == "%"], _Function(self._module, "ptr null")
         task._names.update({x: self.name(x) for x in read if self.name(x)[0] != "%"})
         record = f"{{{', '.join(_type(x.dtype, x.lanes) for x in outer)}}}"
         slot = self._records.get(record) or self._records.setdefault(record, self._slot(record))
@@ -355,7 +357,7 @@ class _Function:
             parameters = ", ".join(["ptr %frame", *map(callee.typed, function.parameters)])
             callee.block(function.block)
             callee.define(f"void {names[function]}({parameters}) noinline", "ret void")
-        return f"call void {names[function]}({', '.join(['ptr %frame', *map(self.typed, args)])})"
+        return f"call void {names[function]}({', '.join([self._frame, *map(self.typed, args)])})"
 
     def _host(self, value: Value, key: Value, data: Value) -> None:
         error = self._let(self._call("ptr", "mooncake_host", ["ptr %frame", self.typed(key), self.typed(data)]))

@@ -62,6 +62,7 @@ class Memory:
         self.is_shared = False  # among threads, at the point that is being written
         self.constants: list[Any] = []
         self.keepalive: list[Any] = []
+        self.tiles: dict[Hashable, Function] = {}
         self._argument_count = argument_count
         self._functions: dict[Hashable, tuple[Function, Scratch]] = {}
         self._numbers: dict[int, int] = {}  # of the constants, by identity

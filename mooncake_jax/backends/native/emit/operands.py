@@ -35,7 +35,23 @@ class Term(NamedTuple):
     in_whole: Place
 
 
-Operand = Callable[[Position, Term], Value]  # from a row or a column of the block
+class Operand(NamedTuple):
+    """``place`` is that of a term in a row or a column of the block. It lies within ``buffer``, if there is one."""
+
+    load: Callable[[Place], Value]
+    place: Callable[[Position, Term], Place]
+    buffer: Any
+
+    def element(self, line: Position, term: Term) -> Value:
+        return self.load(self.place(line, term))
+
+    def address(self, line: Position, term: Term) -> Value:
+        return self.buffer.address_of(self.place(line, term))
+
+    def step(self, term: Term) -> Any:
+        """The elements from one term to the next along the last axis."""
+        following = Term(*((*place[:-1], place[-1] + 1) for place in term))
+        return self.buffer.offset(self.place(0, following)) - self.buffer.offset(self.place(0, term))
 
 
 def padded(shape: Shape, axis: int, multiple: int) -> Shape:
@@ -111,7 +127,17 @@ class Operands:
         if len(self.columns) > 1 or right.plan.lane != len(right.shape) - 1 or not self._suits_tiles(right):
             return self._staged_right(right, terms)
         read, dtype = self._reader(), self._node.dtype
-        return lambda column, at: convert(read(right, (*self._batch, *at.in_whole, self.columns[0] + column)), dtype)
+        return Operand(
+            lambda place: convert(read(right, place), dtype),
+            lambda column, at: (*self._batch, *at.in_whole, self.columns[0] + column),
+            self._as_buffer(right) if self._is_in_whole_tiles(right) and self._is_plain(right) else None,
+        )
+
+    def _is_in_whole_tiles(self, right: Node) -> bool:
+        return right.shape[-1] % (self._blocking.lanes * self._blocking.tile[1]) == 0
+
+    def _is_plain(self, right: Node) -> bool:
+        return (found := self._as_buffer(right)) is not None and found.lane == len(right.shape) - 1
 
     def _suits_tiles(self, right: Node) -> bool:
         """Whether it is packed already, or so small or so seldom read that staging would not pay."""
@@ -119,11 +145,9 @@ class Operands:
         while source.axes is not None and source not in self._arrays:
             source = source.sources[0]
         is_seldom_read = blocking.rounds * blocking.rows.size <= 4 * blocking.tile[0]
-        is_whole = right.shape[-1] % (blocking.lanes * blocking.tile[1]) == 0
-        plain = self._as_buffer(right)
-        is_plain = plain is not None and plain.lane == len(right.shape) - 1
+        is_cached = self._is_in_whole_tiles(right) and self._is_small(right)
         is_packed = isinstance(self._arrays.get(source), Panels)
-        return is_packed or (is_plain and (is_seldom_read or (is_whole and self._is_small(right))))
+        return is_packed or (self._is_plain(right) and (is_seldom_read or is_cached))
 
     def _staged_right(self, right: Node, terms: Sequence[Position]) -> Operand:
         code, blocking, lanes, first = self._code, self._blocking, self._blocking.lanes, len(self._batch)
@@ -142,7 +166,8 @@ class Operands:
         else:
             plan = Plan(right.shape, tuple(range(last + 1)), last, lanes)
             Nest(code, plan, [Store(plan, element, buffer)], self._reader).emit(ranges)
-        return lambda column, at: local.flat.load((*at.in_block, column), is_changing=True)
+        load = functools.partial(local.flat.load, is_changing=True)
+        return Operand(load, lambda column, at: (*at.in_block, column), local.flat)
 
     def left(self, rows: Sequence[Position], terms: Sequence[Position]) -> Operand:
         code, left, shape, first = self._code, self._node.sources[0], self._blocking.rows.shape, len(self._batch)
@@ -152,12 +177,11 @@ class Operands:
         flat, last = plain.merged(first, first + len(rows)), math.prod(shape) - 1
         start = sum(map(operator.mul, rows, strides_for(shape, range(len(shape)))))
 
-        def in_place(row: Position, at: Term) -> Value:
+        def in_place(row: Position, at: Term) -> Place:
             row = start + row if bounds(start + row)[1] <= last else clamped(code, value_of(code, start + row), last)
-            place = unravelled(code, row, shape) if flat is None else [row]
-            return (flat or plain).load((*self._batch, *place, *at.in_whole))
+            return *self._batch, *(unravelled(code, row, shape) if flat is None else [row]), *at.in_whole
 
-        return in_place
+        return Operand((flat or plain).load, in_place, flat or plain)
 
     def _staged_left(self, left: Node, corner: Sequence[Position], is_across: bool) -> Operand:
         """Each row's terms come to lie side by side. If its vectors run across the rows, it is turned on the way."""
@@ -183,4 +207,4 @@ class Operands:
             plan = Plan(shape, loops, last, lanes)
             Nest(code, plan, [Store(plan, element, buffer)], self._reader).emit([ranges[axis] for axis in loops])
         staged = local.flat.written()
-        return lambda row, at: staged.load((row, *at.in_block))
+        return Operand(staged.load, lambda row, at: (row, *at.in_block), staged)

@@ -1,4 +1,4 @@
-"""Products of matrices: one register tile, and the loops round it.
+"""Products of matrices: the loops round a register tile.
 
 A block of the result stays in the thread's own memory, where the nest that is the product's epilogue reads it.
 """
@@ -6,7 +6,6 @@ A block of the result stays in the thread's own memory, where the nest that is t
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,6 +19,9 @@ from .blocks import Blocking, Boxes, Range, in_vectors
 from .lookahead import Lookahead
 from .memory import Array, Memory
 from .operands import Operand, Operands, Term, padded
+from .registers import SharedTile, Tile
+
+_LEAST_SHARED = 64  # terms, with which the call of a tile costs next to nothing
 
 # (the blocks of the products, the range of each axis, the task's place in the grid)
 Epilogue = Callable[[Mapping[Node, Array], Sequence[Range], Sequence[Position]], None]
@@ -43,7 +45,7 @@ def emit_products(
         task = item, group, column_box = unravelled(code, number, blocking.grid)
         batch, vectors = blocking.items.corner(code, item), blocking.columns.corner(code, column_box)
         blocks = [
-            _Block(code, each, blocking, terms, Operands(memory, each, blocking, terms, arrays, batch, vectors))
+            _Block(memory, each, blocking, terms, Operands(memory, each, blocking, terms, arrays, batch, vectors))
             for each, terms in zip(products, blocking.terms)
         ]
         count = code.apply("min", value_of(code, blocking.rows.count - group * rounds), rounds)
@@ -82,8 +84,9 @@ def _band(code: Code, blocking: Blocking, first: Position, counter: Value, count
 class _Block:
     """One product's part in a task. A product with fewer boxes of terms than the others starts later."""
 
-    def __init__(self, code: Code, node: Product, blocking: Blocking, terms: Boxes, operands: Operands) -> None:
-        self._code, self._node, self._blocking, self.terms, self.operands = code, node, blocking, terms, operands
+    def __init__(self, memory: Memory, node: Product, blocking: Blocking, terms: Boxes, operands: Operands) -> None:
+        self._memory, self._code, self._node, self._blocking = memory, memory.code, node, blocking
+        self.terms, self.operands = terms, operands
         height = blocking.held_boxes(terms) * blocking.row_room
         sizes = height, round_up(blocking.column_room, blocking.span) * blocking.lanes
         self._sums = operands.local([blocking.rows.box, blocking.column_box], sizes)
@@ -136,22 +139,27 @@ class _Block:
         return self._sums.as_part(shape, room, corner, range(len(batch), len(shape)), self._first_row(band))
 
     def _tile(self, row: Position, vector: Position, left: Operand, first_row: Position) -> None:
-        code, (height, width), lanes = self._code, self._blocking.tile, self._blocking.lanes
-        rows = [row + number for number in range(height)]
-        columns = [(vector + number) * lanes + position(code.lane(lanes)) for number in range(width)]
-        zero, result = code.constant(0, self._node.dtype), self._sums.flat
-        totals = {place: code.variable(zero, lanes) for place in itertools.product(rows, columns)}
-        with self._over_terms(self._corner) as written_out:
-            for term in written_out:
-                factors = [self._right(column, term) for column in columns]
-                for row in rows:
-                    factor = left(row, term)
-                    for column, other in zip(columns, factors):
-                        code.set(totals[row, column], code.fma(factor, other, code.get(totals[row, column])))
-        for (row, column), total in totals.items():
-            value, place = code.get(total), (first_row + row, column)
-            earlier = self._is_first.where(0, result.load(place, True)) if self.terms.count > 1 else 0
-            result.store(place, value + earlier)
+        code, terms, right, lanes = self._code, self.terms, self._right, self._blocking.lanes
+        tile, column = Tile(self._node.dtype, lanes, *self._blocking.tile, terms.count > 1), vector * lanes
+        sums, corner = self._sums.flat, (first_row + row, column)
+        if left.buffer is None or right.buffer is None or not _LEAST_SHARED <= terms.size == terms.box[-1]:
+            return tile.emit(
+                code,
+                lambda down, term: left.element(row + down, term),
+                lambda across, term: right.element(column + across, term),
+                self._over_terms(self._corner),
+                lambda down, across: (sums, (corner[0] + down, column + across)),
+                self._is_first,
+            )
+        first = Term((0,) * len(self._corner), tuple(self._corner))
+        SharedTile(tile, left.step(first), math.gcd(terms.shape[-1], terms.size, 2)).call(
+            self._memory,
+            [left.address(row + down, first) for down in range(tile.height)],
+            (right.address(column, first), right.step(first)),
+            (sums.address_of(corner), sums.strides[0]),
+            terms.extents(code, self._corner)[-1],
+            self._is_first,
+        )
 
     @contextlib.contextmanager
     def _over_terms(self, corner: Sequence[Position]) -> Iterator[list[Term]]:
