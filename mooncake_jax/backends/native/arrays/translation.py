@@ -104,7 +104,16 @@ def elementwise(
         return filled(scalar(0, dtype), shape)
     cores = [operand.core for operand in operands]
     compact = [max((core.shape[axis] for core in cores if core.shape), default=1) for axis in range(len(shape))]
-    return broadcast(Elementwise(compact, dtype, cores, function, cost), shape)
+    node, arrays = Elementwise(compact, dtype, cores, function, cost), [core for core in cores if core.size > 1]
+    if len(arrays) == 1 and (turned := arrays[0].turned) is not None and arrays[0].is_read_once:
+
+        def of_turned() -> Node | None:
+            """A product that is cast or scaled can still be computed the other way round."""
+            other = turned()
+            return other and elementwise(function, [other if x.size > 1 else x for x in cores], compact, dtype, cost)
+
+        node.turned = of_turned
+    return broadcast(node, shape)
 
 
 @translates(*arithmetic.FUNCTIONS)
