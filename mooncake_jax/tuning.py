@@ -133,7 +133,7 @@ NATIVE_LEAST_CHAINED, NATIVE_MOST_REPEATED = 2**19, 12
 NATIVE_BOX_TERMS = 256  # that a product's tile sums at a time
 NATIVE_BAND_ROWS = 48  # of a product's left operand, which stay in the second-level cache with a block of the right
 NATIVE_TASK_BYTES = 2**20  # of the blocks that a thread holds for a product
-NATIVE_LEAST_FETCHED = 2**19  # bytes of an array whose lines are fetched ahead of their use
+NATIVE_LEAST_FETCHED = 2**21  # bytes of an array whose lines are fetched ahead of their use
 NATIVE_TILE_QUERIES = 64  # of attention, under a mask that skips scores; twice as many without
 NATIVE_LEAST_MAPPED = 2**22  # bytes of scratch memory that are worth keeping from call to call
 # In nanoseconds for each call, the least estimated gain that is worth compiling a kernel for.

@@ -9,7 +9,7 @@ from ..arrays.plans import Shape
 from ..code.buffers import ALIGNMENT, Buffer
 from ..code.builder import Code
 from ..code.indices import Place, Position, is_below, position, unravelled, value_of
-from ..code.instructions import Value
+from ..code.instructions import BOOL, Value, walk
 from .memory import Array
 from .nests import Reader
 
@@ -60,10 +60,13 @@ class Lookahead:
             piece[axis] = -(-self._lines[axis] // max(1, self._lines[axis] // wanted))
             wanted = -(-wanted // piece[axis])
         grid = [-(-lines // side) for lines, side in zip(self._lines, piece)]
-        with code.only_if(is_below(code, tile, math.prod(grid))):
+        with code.nested() as fetching:
             start = unravelled(code, position(code.pinned(value_of(code, tile), (0, math.prod(grid) - 1))), grid)
             place = list(self._corner)
             with contextlib.ExitStack() as loops:
                 for axis, step, side, at in zip(self._order, self._steps, piece, start):
                     place[axis] += (at * side + position(loops.enter_context(code.loop(0, side)))) * step
                 self._fetch(tuple(place))
+        if any(value.op == "prefetch" for value in walk(fetching)):
+            with code.only_if(is_below(code, tile, math.prod(grid))):
+                code.switch(code.constant(0, BOOL), [fetching])
