@@ -18,6 +18,7 @@ from ..ir.types import is_differentiable
 from . import arguments
 from .arguments import Argnums
 from .transforms import linearize, vjp, wraps
+from .whole import as_one_program
 
 
 def jacrev(
@@ -78,7 +79,8 @@ def _jacobian(
     @_compat.api_boundary
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         function, primals = arguments.choose(fun, chosen, args, kwargs)
-        _, matrix, *aux = reported(config, lambda: method(function, primals, chosen, has_aux, config, **options))
+        run = lambda: method(function, primals, chosen, has_aux, config, **options)[1:]
+        matrix, *aux = reported(config, lambda: as_one_program(config, run))
         return (matrix, *aux) if has_aux else matrix
 
     return wraps(fun, jacobian, "Jacobian")

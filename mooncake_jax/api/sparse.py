@@ -11,15 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .. import _compat, pipeline
-from ..ad.context import Context
+from .. import _compat
 from ..config import Config, resolve
 from ..debug.watch import reported
 from ..interpreters.sparsity.colouring import Colouring
-from ..target import current_target
 from .arguments import Argnums
 from .patterns import Derivative, as_number, as_seeds
 from .transforms import linearize, vjp, wraps
+from .whole import as_one_program
 
 Function = Callable[..., Any]
 
@@ -59,18 +58,7 @@ def evaluated(derivative: Derivative, args: Sequence[Any], kwargs: Any) -> tuple
 
     config, sparsity = derivative.config, derivative.sparsity(args, kwargs)
     function, primals = derivative.differentiated(config, args, kwargs)
-    results: list[Any] = []
-
-    def run() -> Any:
-        value, result, entries = _entries(function, primals, sparsity._colouring, config)
-        # Anything may be auxiliary, so only what is traced goes through the native call.
-        leaves, tree = jax.tree.flatten(result)
-        results.extend([tree, [None if isinstance(x, _compat.Tracer) else x for x in leaves]])
-        return value, [x for x in leaves if isinstance(x, _compat.Tracer)], entries
-
-    context = Context(config, current_target(), pipeline.SWEEPS, _compat.is_top_level())
-    value, traced, entries = pipeline.natively(context, run)
-    result = results[0].unflatten([traced.pop(0) if x is None else x for x in results[1]])
+    value, result, entries = as_one_program(config, lambda: _entries(function, primals, sparsity._colouring, config))
     indices = jnp.asarray(np.stack(sparsity.pattern.tocoo().coords, 1, dtype=np.int32))
     matrix = BCOO((entries, indices), shape=sparsity.pattern.shape, indices_sorted=True, unique_indices=True)
     return result, value, matrix

@@ -9,7 +9,7 @@ from ..arrays.reductions import plus
 from ..code.buffers import Buffer, strides_for
 from ..code.indices import Place, Position, position
 from ..code.instructions import F32, F64, Value
-from .memory import Memory
+from .memory import Memory, Span
 from .nests import Cut, Sink, fill, is_real, write_all
 
 # With more terms in one running total, float32 loses more digits than XLA's tree of sums. Equal terms round one way.
@@ -45,9 +45,15 @@ class Total(Sink):
         )
         self._identity = self._code.constant(node.identity, self._dtype)
         self._partial: Buffer | None = None
+        self._span: Span | None = None
         if self._is_revisited or self._chunks > 1:
             row = plan_for(node.shape, node.kept.index(plan.lane) if plan.lane in node.kept else None)
-            self._partial, self._span = memory.allocate_stack(self._chunks, row, wide)
+            if self._chunks == 1 and wide == node.dtype and buffer.lane == row.lane:  # the result itself will do
+                self._partial = buffer.written(
+                    shape=(1, *buffer.shape), room=(1, *buffer.room), strides=(0, *buffer.strides)
+                )
+            else:
+                self._partial, self._span = memory.allocate_stack(self._chunks, row, wide)
             if self._is_revisited:
                 fill(memory, self._partial, self._code.constant(node.identity, wide))
 
@@ -98,7 +104,7 @@ class Total(Sink):
 
     def finish(self) -> None:
         """After the nest."""
-        if self._partial is None:
+        if self._partial is None or self._span is None:
             return
         code, partial = self._code, self._partial.written()
 

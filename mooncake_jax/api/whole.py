@@ -1,0 +1,24 @@
+"""A transform of several steps as one program for the native back end, which can then fuse across them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from .. import _compat, pipeline
+from ..ad.context import Context
+from ..config import Config
+from ..target import current_target
+
+
+def as_one_program(config: Config, function: Callable[[], Any]) -> Any:
+    """``function()``. Anything may be auxiliary, so only the results that are traced leave the call."""
+    results: list[Any] = []
+
+    def run() -> list[Any]:
+        leaves, tree = jax.tree.flatten(function())
+        results.extend([tree, [None if isinstance(x, _compat.Tracer) else x for x in leaves]])
+        return [x for x in leaves if isinstance(x, _compat.Tracer)]
+
+    traced = iter(pipeline.natively(Context(config, current_target(), pipeline.SWEEPS, _compat.is_top_level()), run))
+    return results[0].unflatten([next(traced) if x is None else x for x in results[1]])
