@@ -28,3 +28,13 @@ def chain_costs(nodes: Sequence[Node]) -> dict[Node, int]:
                 if chain.cost <= tuning.NATIVE_MOST_REPEATED and chain.root.dtype.itemsize <= node.dtype.itemsize:
                     chains[node] = chain
     return {node: chain.cost for node, chain in chains.items()}
+
+
+def argument_of(node: Node) -> Node | None:
+    """That of a costly function, before any scaling. Two of one argument share work, as ``tanh`` and its slope do."""
+    if not isinstance(node, Elementwise) or node.cost <= tuning.NATIVE_MOST_REPEATED:
+        return None
+    while len(arrays := [x for x in node.sources if x.size > 1]) == 1:
+        if not isinstance(node := arrays[0], Elementwise) or node.cost > 1:
+            break
+    return node

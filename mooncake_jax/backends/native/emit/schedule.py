@@ -37,7 +37,7 @@ from ..code.builder import Code
 from ..code.indices import Index, Place, Position, position, terms_of
 from ..code.instructions import Value
 from .blocks import Blocking
-from .chains import chain_costs
+from .chains import argument_of, chain_costs
 
 _LEAST_LARGE, _MOST_PASSED = 2**16, 2
 _ANYWHERE = (None,)  # a place that no nest is in step with
@@ -161,6 +161,7 @@ class Schedule:
         self._large: list[int] = []  # the ranks of the steps that pass over much memory
         self._chain_costs = chain_costs(nodes)
         self._operands: set[Node] = set()  # of products, which can read them in place if they are stored
+        self._functions_of: dict[Node | None, Step] = {}  # by its argument, the latest placed
         self.stored: set[Node] = set()
         for node in reversed(nodes):
             if node in self._asked or node in self._needed:
@@ -239,6 +240,9 @@ class Schedule:
         once = math.prod(plan.counts(self._lanes)) * plan.unrolled
         if is_large:
             return max(runs / once, sum(map(len, asked.values())) / plan.unrolled) <= tuning.NATIVE_MOST_RECOMPUTED
+        twin = self._functions_of.get(argument_of(node))
+        if twin is not None and all(step.rank < twin.rank for step in asked):
+            return False  # so that it can join that nest
         has_room = node.fixed_plan is not None or all(step.length < tuning.NATIVE_LONGEST_NEST for step in asked)
         if has_room and node in self._chain_costs and node not in self._operands:
             copies = max(runs / once - 1, max(map(len, asked.values())) / plan.unrolled / 4)
@@ -332,6 +336,8 @@ class Schedule:
 
     def _ask_sources(self, node: Node, step: Step, places: Collection[Place]) -> None:
         step.length += node.cost * len(places)
+        if shaping().is_network and not step.is_aside and (argument := argument_of(node)) is not None:
+            self._functions_of[argument] = step
         if isinstance(node, (Elementwise, Copy, Flattened)):
             for source in node.sources:
                 self._ask(source, step, places if source.shape == node.shape else map(source.own, places))
