@@ -32,7 +32,7 @@ class Config:
         strict: refuse to borrow any rule from JAX.
         loop_memory: bytes that one loop may keep for its reverse pass; beyond it, the loop recomputes. The
             default refuses no loop, and off the CPU leaves every ``scan`` its whole tape.
-        chunk_size: rows or columns of a Jacobian or Hessian computed at a time; ``None`` is all of them.
+        chunk_size: rows or columns of a Jacobian or Hessian computed at a time; by default, many or all.
         rules: a ``RuleSet`` consulted before the global rules.
         native: ``False`` leaves all code generation to XLA. So does ``MOONCAKE_NATIVE=0`` in the environment.
     """

@@ -145,6 +145,7 @@ NATIVE_LARGEST_MATRIX, NATIVE_LONGEST_SORT = 16, 64
 
 # ---- structured derivatives: `python -m benchmarks structured`
 
+JACOBIAN_LEAST_BLOCK, JACOBIAN_MOST_BLOCKS = 16, 8  # a dense Jacobian's rows or columns at a time, and so many times
 SPARSE_MOST_ENTRIES = 2**27  # of a pattern, and links of its graph. At 16 bytes an entry, such a matrix takes 2 GB
 SPARSE_MOST_LINKS = 2**25  # for one product or loop. Beyond that, it is taken for dense in what it could touch
 SPARSE_MOST_STEPPED = 2**22  # ops, in all the steps of a loop that is followed step by step: about a minute

@@ -7,16 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 
 from .. import _compat
-from ..ad.cotangents import zero_tangent
 from ..config import Config, resolve
 from ..debug.watch import reported
-from ..ir.types import is_differentiable
 from . import arguments
 from .arguments import Argnums
+from .bases import on_basis
 from .transforms import linearize, vjp, wraps
 from .whole import as_one_program
 
@@ -100,7 +97,7 @@ def by_rows(
     value, pullback, *aux = vjp(function, *primals, has_aux=has_aux, config=config)
     outputs, inputs = _avals(value), _avals(primals)
     arguments.require_outputs("jacrev", outputs, holomorphic=holomorphic)
-    rows = [_cut(stacked, outputs) for stacked in _on_basis(pullback, value, inputs, config.chunk_size)]
+    rows = [_cut(stacked, outputs, 0) for stacked in on_basis(pullback, value, inputs, 0, config)]
     return value, _nest(value, primals, argnums, lambda output, input: rows[input][output]), *aux
 
 
@@ -127,65 +124,25 @@ def by_columns(
     outputs = _avals(value)
     if holomorphic:
         arguments.require_outputs("jacfwd", outputs, holomorphic=True)
-    pushed = _on_basis(lambda tangents: pushforward(*tangents), tuple(primals), outputs, config.chunk_size)
+    pushed = on_basis(lambda tangents: pushforward(*tangents), tuple(primals), outputs, -1, config)
     return value, from_columns(value, primals, argnums, pushed), *aux
 
 
 def from_columns(value: Any, primals: Sequence[Any], argnums: Argnums, stacks: Sequence[Any]) -> Any:
-    """The Jacobian, from the tangent of each leaf of the value, stacked over all the elements of the primals."""
-    inputs = _avals(primals)
-    columns = [_cut(stacked, inputs) for stacked in stacks]
-
-    def block(output: int, input: int) -> Any:
-        part, rank = columns[output][input], inputs[input].ndim
-        return part.transpose([*range(rank, part.ndim), *range(rank)])
-
-    return _nest(value, primals, argnums, block)
+    """The Jacobian, from the tangents of each leaf of the value, with a last axis for the elements of the primals."""
+    columns = [_cut(stacked, _avals(primals), stacked.ndim - 1) for stacked in stacks]
+    return _nest(value, primals, argnums, lambda output, input: columns[output][input])
 
 
 def _avals(tree: Any) -> list[_compat.Aval]:
     return [arguments.type_of(leaf, "Each input to differentiate") for leaf in jax.tree.leaves(tree)]
 
 
-def _on_basis(
-    linear_map: Callable[[Any], Any], like: Any, results: Sequence[_compat.Aval], chunk_size: int | None
-) -> list[Any]:
-    """Each leaf of the map's result, stacked over the basis vectors of the space of ``like``."""
-    avals, tree = _avals(like), jax.tree.structure(like)
-    starts = [0, *itertools.accumulate(math.prod(aval.shape) for aval in avals)]
-    count = starts[-1]
-
-    def at(index: Any) -> list[Any]:
-        # Made from its index, so that a chunk never needs the whole identity matrix.
-        with _compat.x64_if(_compat.needs_x64((), avals)):
-            units = [
-                (jnp.arange(start, end) == index).astype(aval.dtype).reshape(aval.shape)
-                if is_differentiable(aval)
-                else zero_tangent(aval)
-                for aval, start, end in zip(avals, starts, starts[1:])
-            ]
-        leaves = jax.tree.leaves(linear_map(tree.unflatten(units)))
-        return [leaf if is_differentiable(aval) else None for leaf, aval in zip(leaves, results)]
-
-    if chunk_size is None or chunk_size >= count:
-        stacked = jax.vmap(at)(jnp.arange(count))
-    else:
-        stacked = lax.map(at, jnp.arange(count), batch_size=chunk_size)
-    return [_no_slopes(count, aval) if x is None else x for x, aval in zip(stacked, results)]
-
-
-def _no_slopes(count: int, aval: _compat.Aval) -> Any:
-    """In a Jacobian, unlike a gradient, JAX gives an integer's zeros the integer's own type."""
-    if jnp.issubdtype(aval.dtype, jax.dtypes.extended) or aval.dtype == jax.dtypes.float0:
-        return np.zeros((count, *aval.shape), jax.dtypes.float0)
-    return arguments.as_result(jnp.zeros((count, *aval.shape), aval.dtype), aval)
-
-
-def _cut(stacked: Any, avals: Sequence[_compat.Aval]) -> list[Any]:
-    """Divide the leading axis among the leaves whose basis it runs over."""
-    starts = [0, *itertools.accumulate(math.prod(aval.shape) for aval in avals)]
-    each = zip(avals, starts, starts[1:])
-    return [stacked[start:end].reshape((*aval.shape, *stacked.shape[1:])) for aval, start, end in each]
+def _cut(stacked: Any, avals: Sequence[_compat.Aval], axis: int) -> list[Any]:
+    """Divide an axis among the leaves whose basis it runs over."""
+    ends = itertools.pairwise([0, *itertools.accumulate(math.prod(aval.shape) for aval in avals)])
+    parts = (stacked[(*[slice(None)] * axis, slice(*span))] for span in ends)
+    return [x.reshape((*x.shape[:axis], *aval.shape, *x.shape[axis + 1 :])) for x, aval in zip(parts, avals)]
 
 
 def _nest(value: Any, primals: Sequence[Any], argnums: Argnums, block: Callable[[int, int], Any]) -> Any:

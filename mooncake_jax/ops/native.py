@@ -60,7 +60,8 @@ def in_form(form: Form, function: Callable[[], Any]) -> Any:
 def _lowered_for_cpu(context: Any, *operands: Any, jaxpr: _compat.Jaxpr, form: Form) -> Any:
     program = program_of(jaxpr)
     changed = form(program, lowering_target(context, "cpu"))
-    if changed is program:
+    # In `program` the calls within are opened. Judged again alone, one might get a kernel that spoils XLA's fusion.
+    if changed is program and all(eqn.primitive is not _call_p for eqn in _compat.open_jaxpr(jaxpr).eqns):
         return _compat.lower_inline(context, *operands, jaxpr=jaxpr)
     return mlir.lower_fun(changed.run)(context, *operands)
 

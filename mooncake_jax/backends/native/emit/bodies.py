@@ -79,7 +79,11 @@ class Body:
         """Each output is written to its destination, or over the input that ``homes`` names; a tiny one is returned."""
         outputs, claims = list(self.outputs), collections.Counter(_claimed(self.outputs))
         placed: dict[Node, Buffer] = {}
+        destinations = list(destinations)
         for number, (node, destination) in enumerate(zip(self.outputs, destinations, strict=True)):
+            if destination is not None and destination.is_row_major and isinstance(node.unshaped, Result):
+                node = outputs[number] = node.unshaped  # a loop can write it where its reshape is wanted
+                destination = destinations[number] = destination.reshaped(node.shape)
             if number in homes:
                 # Only its own updates may be in a home at the end, or the last moves would overwrite each other.
                 is_own = self.origin(number) == homes[number] or self.accumulates(number, homes[number])
