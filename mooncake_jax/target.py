@@ -31,6 +31,7 @@ class Target:
     # "cpu", "gpu" or "tpu"; "default" for any but the CPU; None under a trace, which may be lowered for any.
     platform: str | None = None
     vector_bits: int = _host_vector_bits()
+    bfloat16_dot: str | None = None  # the instruction for it, or ""; by default, that which LLVM finds here
     threads: int = os.cpu_count() or 1
     xla: _compat.CpuAbilities = dataclasses.field(default_factory=_compat.CpuAbilities)
     # These two are known only at lowering.

@@ -12,6 +12,7 @@ from fuzz.arrays import random_arrays
 from fuzz.guarded import kernel_of
 from mooncake_jax.backends.native.runtime import compiler, ffi
 
+from .test_bfloat16_pairs import SHAPES, assert_product, narrow, product
 from .test_functions import ACCURACY
 
 TOOLS = "aarch64-linux-gnu-gcc", "qemu-aarch64"
@@ -44,10 +45,10 @@ int main(int count, char **words) {
 """
 
 
-def emulated(folder, function, *args):
-    kernel, _ = kernel_of(function, *args, vector_bits=256)
+def emulated(folder, function, *args, processor="generic"):
+    kernel, _ = kernel_of(function, *args, vector_bits=256, bfloat16_dot="" if processor == "generic" else "arm")
     for name, text in [("kernel.o", kernel.text + ffi.handler()), ("shared.o", ffi.SHARED)]:
-        (folder / name).write_bytes(compiler.object_file(text, "aarch64-linux-gnu", "generic"))
+        (folder / name).write_bytes(compiler.object_file(text, "aarch64-linux-gnu", processor))
     (folder / "caller.c").write_text(CALLER)
     subprocess.run([TOOLS[0], "-w", "-static", "caller.c", "kernel.o", "shared.o", "-lm"], cwd=folder, check=True)
     given = [np.asarray(x).tobytes() for x in (*args, *kernel.constants)]
@@ -72,3 +73,9 @@ def test_the_elementary_functions(dtype, tmp_path):
     x = np.linspace(-0.93, 7.7, 41).astype(dtype)
     found, expected = emulated(tmp_path, every, x), jax.jit(every)(np.float64(x))
     np.testing.assert_allclose(found, expected, rtol=50 * np.finfo(dtype).eps, atol=50 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("formula", SHAPES)
+def test_products_of_bfloat16_pairs(formula, tmp_path):
+    a, b = (narrow(*shape) for shape in SHAPES[formula])
+    assert_product(*emulated(tmp_path, product(formula), a, b, processor="neoverse-v1"), formula, a, b)

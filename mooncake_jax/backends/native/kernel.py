@@ -79,7 +79,8 @@ def generate(program: Program, target: Target, overwrites: Mapping[int, int] = {
     for result in results:
         if _is_mapped_afresh(size := math.prod(result.shape) * result.dtype.itemsize, ffi.HUGE_PAGE):
             code.here("huge_pages", (result.pointer,), detail=size)
-    with shaped_for(Shaping(vector_bits, costs.is_network(program), costs.tiny_side(program))):
+    dot = compiler.bfloat16_dot(vector_bits) if target.bfloat16_dot is None else target.bfloat16_dot
+    with shaped_for(Shaping(vector_bits, costs.is_network(program), costs.tiny_side(program), dot)):
         body = Body(inputs, translate(program, [*map(_laid_out, inputs)]))
         body.overwrites = dict(overwrites)
         body.emit(memory, args, results)

@@ -42,6 +42,7 @@ class Node:
     is_read_once = False
     axes: Sequence[int | None] | None = None  # if it only reorders its source, its own axis for each of the source's
     turned: Callable[[], Node | None] | None = None  # for a product, the same with its vectors along its rows
+    is_widened = False  # from bfloat16
     is_whole_view = False  # it has each element of its one source once
 
     def __init__(self, shape: Sequence[int], dtype: np.dtype, sources: Sequence[Node] = (), lane: int | None = None):
@@ -150,6 +151,8 @@ class Packed(Node):
 
 class Product(Node):
     """From ``(*batch, *rows, *terms)`` and ``(*batch, *terms, *columns)``. ``groups`` are the three of the result."""
+
+    instruction = ""  # if each term is a pair of bfloat16: see `pairs.py`
 
     def __init__(self, left: Node, right: Node, batch: int, terms: int, dtype: np.dtype) -> None:
         self.groups = left.shape[:batch], left.shape[batch:-terms], right.shape[batch + terms :]

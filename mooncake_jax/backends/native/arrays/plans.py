@@ -22,6 +22,7 @@ class Shaping(NamedTuple):
     # In a network a short leading axis is a batch, and gains nothing by being written out. Elsewhere it may be x, y, z.
     is_network: bool = False
     tiny_side: int = tuning.NATIVE_TINY_SIDE
+    bfloat16_dot: str = ""
 
 
 _shaping = contextvars.ContextVar("shaping", default=Shaping())  # noqa: B039  (it is immutable)

@@ -12,7 +12,8 @@ from ..code.indices import Place
 from ..code.instructions import Value
 from ..scalars import arithmetic
 from .moves import rearranged, reshaped, transposed
-from .nodes import Input, Node, Product, Read
+from .nodes import Input, Node, Read
+from .pairs import tiled
 from .plans import Plan, is_tiny, plan_for
 from .reductions import reduced, summed
 from .translation import translates, type_of
@@ -67,12 +68,10 @@ def _in_tiles(left: Node, right: Node, batch: int, terms: int, dtype: np.dtype) 
         return None
     if not rows:
         axes = [axis + (axis >= batch) for axis in range(len(left.shape))]
-        found = Product(
-            rearranged(left, (*left.shape[:batch], 1, *left.shape[batch:]), axes), right, batch, terms, dtype
-        )
+        found = tiled(rearranged(left, (*left.shape[:batch], 1, *left.shape[batch:]), axes), right, batch, terms, dtype)
         shape = (*found.shape[:batch], *found.shape[batch + 1 :])
         return rearranged(found, shape, [*range(batch), None, *range(batch, len(shape))])
-    return _in_parts(left, right, batch, terms, dtype) or Product(left, right, batch, terms, dtype)
+    return _in_parts(left, right, batch, terms, dtype) or tiled(left, right, batch, terms, dtype)
 
 
 def _in_parts(left: Node, right: Node, batch: int, terms: int, dtype: np.dtype) -> Node | None:
@@ -89,7 +88,7 @@ def _in_parts(left: Node, right: Node, batch: int, terms: int, dtype: np.dtype) 
         x = reshaped(x, (*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :]))
         return transposed(x, [axis, *(other for other in range(len(x.shape)) if other != axis)])
 
-    return summed(Product(parts(left, first), parts(right, batch), batch + 1, terms, dtype))
+    return summed(tiled(parts(left, first), parts(right, batch), batch + 1, terms, dtype))
 
 
 def _note_use(right: Node) -> None:

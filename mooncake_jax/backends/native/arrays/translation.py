@@ -138,6 +138,7 @@ def _converted(x: Node, old: np.dtype, new: np.dtype) -> Node:
         return elementwise(lambda value: arithmetic.narrowed(arithmetic.convert(value, F32)), [x], x.shape, U16, 6)
     found = elementwise(lambda bits: arithmetic.convert(arithmetic.widened(bits), new), [x], x.shape, new, 2)
     found.core.is_view = True  # never worth storing at twice the size
+    found.core.is_widened = new == F32
     return found
 
 

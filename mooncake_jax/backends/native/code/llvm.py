@@ -134,6 +134,23 @@ class _Function:
         args = [*map(self.typed, value.args), *["i1 false"] * (name in ("abs", "ctlz"))]  # defined for every operand
         return self._call(_type(value.dtype, value.lanes), f"llvm.{name}.{_suffix(value.dtype, value.lanes)}", args)
 
+    def _pairs(self, value: Value, *args: Value) -> str:
+        """The sums and both factors come as floats. Arm's instruction takes four at a time."""
+        part = value.lanes if value.detail == "x86" else 4
+        name = f"x86.avx512bf16.dpbf16ps.{32 * part}" if value.detail == "x86" else "aarch64.neon.bfdot.v4f32.v8bf16"
+        sums, halves, pieces = _type(value.dtype, part), f"<{2 * part} x bfloat>", []
+        for start in range(0, value.lanes, part):
+            picks = f"<{part} x i32> {_vector('i32', range(start, start + part))}"
+            total, *factors = (self._let(f"shufflevector {self.typed(x)}, {self.typed(x)}, {picks}") for x in args)
+            factors = [f"{halves} " + self._let(f"bitcast {sums} {x} to {halves}") for x in factors]
+            pieces.append(self._let(self._call(sums, f"llvm.{name}", [f"{sums} {total}", *factors])))
+        while len(pieces) > 1:
+            kind, part = _type(value.dtype, part), 2 * part
+            both = f"<{part} x i32> {_vector('i32', range(part))}"
+            each = zip(pieces[::2], pieces[1::2])
+            pieces = [self._let(f"shufflevector {kind} {a}, {kind} {b}, {both}") for a, b in each]
+        return f"bitcast {_type(value.dtype, part)} {pieces[0]} to {_type(value.dtype, part)}"
+
     def _neg(self, value: Value, x: Value) -> str:
         is_float = x.dtype.kind == "f"
         return f"fneg {self.typed(x)}" if is_float else f"sub {_type(x.dtype, x.lanes)} zeroinitializer, {self.name(x)}"

@@ -1,12 +1,14 @@
 """The innermost loop of a product: a tile of sums that stay in registers while the terms go by."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..arrays import pairs
 from ..code.buffers import Buffer
 from ..code.builder import Code
 from ..code.indices import Place, Position, position
@@ -22,6 +24,7 @@ class Tile(NamedTuple):
     height: int
     width: int  # in vectors
     is_added: bool  # to what earlier boxes of terms have left
+    instruction: str  # for pairs of bfloat16
 
     def emit(
         self,
@@ -36,13 +39,14 @@ class Tile(NamedTuple):
         rows, zero = range(self.height), code.constant(0, self.dtype)
         columns = [number * self.lanes + position(code.lane(self.lanes)) for number in range(self.width)]
         totals = {place: code.variable(zero, self.lanes) for place in itertools.product(rows, columns)}
+        multiply_add = functools.partial(pairs.multiply_add, self.instruction) if self.instruction else code.fma
         with terms as written_out:
             for term in written_out:
                 factors = [right(column, term) for column in columns]
                 for row in rows:
                     factor = left(row, term)
                     for column, other in zip(columns, factors):
-                        code.set(totals[row, column], code.fma(factor, other, code.get(totals[row, column])))
+                        code.set(totals[row, column], multiply_add(factor, other, code.get(totals[row, column])))
         for (row, column), total in totals.items():
             buffer, place = sums(row, column)
             earlier = is_first.where(0, buffer.load(place, True)) if self.is_added else 0

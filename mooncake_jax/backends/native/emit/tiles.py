@@ -140,7 +140,10 @@ class _Block:
 
     def _tile(self, row: Position, vector: Position, left: Operand, first_row: Position) -> None:
         code, terms, right, lanes = self._code, self.terms, self._right, self._blocking.lanes
-        tile, column = Tile(self._node.dtype, lanes, *self._blocking.tile, terms.count > 1), vector * lanes
+        tile, column = (
+            Tile(self._node.dtype, lanes, *self._blocking.tile, terms.count > 1, self._node.instruction),
+            vector * lanes,
+        )
         sums, corner = self._sums.flat, (first_row + row, column)
         if left.buffer is None or right.buffer is None or not _LEAST_SHARED <= terms.size == terms.box[-1]:
             return tile.emit(

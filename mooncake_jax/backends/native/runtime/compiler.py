@@ -45,6 +45,14 @@ def host() -> tuple[str, str, str]:
     return triple, llvm.get_host_cpu_name(), features
 
 
+def bfloat16_dot(vector_bits: int) -> str:
+    """Whose instruction for pairs of bfloat16 to use, if any. Intel's is slower than its float32."""
+    _, processor, features = host()
+    if processor.startswith("znver") and "+avx512bf16" in features.split(",") and vector_bits == 512:
+        return "x86"
+    return "arm" if processor.startswith("neoverse") and "+bf16" in features.split(",") else ""
+
+
 def _optimised(text: str, triple: str, processor: str, features: str) -> tuple[Any, Any]:
     llvm = _llvm()
     machine = llvm.Target.from_triple(triple).create_target_machine(processor, features, opt=2, jit=True)
