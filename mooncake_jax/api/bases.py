@@ -9,26 +9,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.tree_util import PyTreeDef
 
 from .. import _compat, tuning
+from ..ad.context import Context
 from ..ad.cotangents import zero_tangent
-from ..config import Config
 from ..ir.stage import stage
 from ..ir.traits import ELEMENTWISE, JOINS, REARRANGEMENTS, SELECTS
 from ..ir.types import is_differentiable
 from . import arguments
-from .whole import context_here
 
 Column = Callable[[Any], list[Any]]  # from the index of a basis vector
 _FUSED = ELEMENTWISE | REARRANGEMENTS | JOINS | SELECTS
 
 
 def on_basis(
-    linear_map: Callable[[Any], Any], like: Any, results: Sequence[_compat.Aval], axis: int, config: Config
+    linear_map: Callable[[Any], Any],
+    tree: PyTreeDef,
+    avals: Sequence[_compat.Aval],
+    results: Sequence[_compat.Aval],
+    axis: int,
+    context: Context,
 ) -> list[Any]:
-    """Each leaf of the map's result, stacked over the basis of the space of ``like`` along the ``axis`` 0 or -1."""
-    leaves, tree = jax.tree.flatten(like)
-    avals = [arguments.type_of(leaf, "Each input to differentiate") for leaf in leaves]
+    """Each leaf of the map's result, stacked along the ``axis`` 0 or -1 over the basis of a ``tree`` of ``avals``."""
+    config = context.config
     starts = [0, *itertools.accumulate(math.prod(aval.shape) for aval in avals)]
     count = starts[-1]
 
@@ -47,16 +51,15 @@ def on_basis(
     if config.chunk_size is not None and config.chunk_size < count:
         chunked = lax.map(at, jnp.arange(count), batch_size=config.chunk_size)
         stacked = jax.tree.map(lambda x: jnp.moveaxis(x, 0, axis), chunked)
-    elif config.chunk_size is None and _suits_blocks(at, count, config):
+    elif config.chunk_size is None and _suits_blocks(at, count, context):
         stacked = _in_blocks(at, count, results, axis)
     else:
         stacked = jax.vmap(at, out_axes=axis)(jnp.arange(count))
     return [_no_slopes(count, aval, axis) if x is None else x for x, aval in zip(stacked, results)]
 
 
-def _suits_blocks(at: Column, count: int, config: Config) -> bool:
+def _suits_blocks(at: Column, count: int, context: Context) -> bool:
     """On one CPU, blocks take less memory and no more time. They overlap, so the map must have no effects."""
-    context = context_here(config)
     if not isinstance(count, int) or count < 2 * tuning.JACOBIAN_LEAST_BLOCK or not context.native:
         return False
     if jax.default_backend() != "cpu" or not jax.sharding.get_abstract_mesh().empty:

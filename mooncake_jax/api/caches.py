@@ -27,7 +27,6 @@ from .patterns import Derivative
 from .signatures import CallSignature, of_dynamic_leaves
 from .sparse import evaluated
 from .transforms import jvp, value_and_grad, vjp
-from .whole import as_one_program
 
 Function = Callable[..., Any]
 
@@ -116,8 +115,7 @@ def prepare_jacobian_cache(
     method = jacobians.by_columns if forward else jacobians.by_rows
 
     def jacobian(function: Function, primals: Sequence[Any]) -> tuple[Any, Any]:
-        run = lambda: method(function, primals, problem.argnums, has_aux, problem.config)
-        value, matrix, *aux = as_one_program(problem.config, run)
+        value, matrix, *aux = method(function, primals, problem.argnums, has_aux, problem.config)
         return problem.value(value, aux), matrix
 
     return problem.prepare(f"{'forward' if forward else 'reverse'}-mode Jacobian", jacobian)
@@ -168,8 +166,7 @@ def prepare_hessian_cache(
 
     def hessian(function: Function, primals: Sequence[Any]) -> tuple[Any, Any, Any]:
         first = problem.gradient_then_value(function)
-        run = lambda: jacobians.by_columns(first, primals, problem.argnums, True, problem.config)
-        gradient, matrix, value = as_one_program(problem.config, run)
+        gradient, matrix, value = jacobians.by_columns(first, primals, problem.argnums, True, problem.config)
         return value, gradient, matrix
 
     return problem.prepare("Hessian", hessian)

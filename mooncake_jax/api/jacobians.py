@@ -14,7 +14,10 @@ from ..debug.watch import reported
 from . import arguments
 from .arguments import Argnums
 from .bases import on_basis
-from .transforms import linearize, vjp, wraps
+from .linear_maps import linearized
+from .pullbacks import pulled_back
+from .traced import Traced
+from .transforms import wraps
 from .whole import as_one_program
 
 
@@ -76,8 +79,7 @@ def _jacobian(
     @_compat.api_boundary
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         function, primals = arguments.choose(fun, chosen, args, kwargs)
-        run = lambda: method(function, primals, chosen, has_aux, config, **options)[1:]
-        matrix, *aux = reported(config, lambda: as_one_program(config, run))
+        _, matrix, *aux = reported(config, lambda: method(function, primals, chosen, has_aux, config, **options))
         return (matrix, *aux) if has_aux else matrix
 
     return wraps(fun, jacobian, "Jacobian")
@@ -94,11 +96,15 @@ def by_rows(
 ) -> tuple[Any, ...]:
     """The value, the Jacobian and any aux, by reverse mode."""
     arguments.require_inputs("jacrev", primals, holomorphic=holomorphic, allow_int=allow_int)
-    value, pullback, *aux = vjp(function, *primals, has_aux=has_aux, config=config)
-    outputs, inputs = _avals(value), _avals(primals)
-    arguments.require_outputs("jacrev", outputs, holomorphic=holomorphic)
-    rows = [_cut(stacked, outputs, 0) for stacked in on_basis(pullback, value, inputs, 0, config)]
-    return value, _nest(value, primals, argnums, lambda output, input: rows[input][output]), *aux
+    traced = Traced(function, primals, has_aux, config)
+    arguments.require_outputs("jacrev", traced.out_avals, holomorphic=holomorphic)
+
+    def run() -> Any:
+        outputs, pullback = pulled_back(traced, saveable=arguments.flags(True, primals, "saveable_args"))
+        stacks = on_basis(pullback, traced.out_tree, traced.out_avals, _avals(primals), 0, traced.context)
+        return outputs, [*zip(*(_cut(stacked, traced.out_avals, 0) for stacked in stacks))]
+
+    return _finished(traced, run, primals, argnums)
 
 
 def by_columns(
@@ -120,17 +126,31 @@ def by_columns(
                 f"jacfwd with holomorphic={holomorphic} requires {word} inputs, but got {aval.dtype}. "
                 "For any other function, use jvp."
             )
-    value, pushforward, *aux = linearize(function, *primals, has_aux=has_aux, config=config)
-    outputs = _avals(value)
+    traced = Traced(function, primals, has_aux, config)
     if holomorphic:
-        arguments.require_outputs("jacfwd", outputs, holomorphic=True)
-    pushed = on_basis(lambda tangents: pushforward(*tangents), tuple(primals), outputs, -1, config)
-    return value, from_columns(value, primals, argnums, pushed), *aux
+        arguments.require_outputs("jacfwd", traced.out_avals, holomorphic=True)
+
+    def run() -> Any:
+        outputs, pushforward = linearized(traced)
+        pushed = lambda tangents: pushforward(*tangents)
+        stacks = on_basis(pushed, traced.in_tree, inputs, traced.out_avals, -1, traced.context)
+        return outputs, [_cut(stacked, inputs, stacked.ndim - 1) for stacked in stacks]
+
+    return _finished(traced, run, primals, argnums)
+
+
+def _finished(traced: Traced, run: Callable[[], Any], primals: Sequence[Any], argnums: Argnums) -> tuple[Any, ...]:
+    """``run`` gives the program's outputs, and the Jacobian's blocks by leaf of the value and then of the primals."""
+    with traced.precision():
+        outputs, blocks = as_one_program(traced.context, run)
+        value, aux = traced.value_and_aux(outputs)
+    matrix = _nest(value, primals, argnums, lambda output, input: blocks[output][input])
+    return (value, matrix, aux) if traced.has_aux else (value, matrix)
 
 
 def from_columns(value: Any, primals: Sequence[Any], argnums: Argnums, stacks: Sequence[Any]) -> Any:
-    """The Jacobian, from the tangents of each leaf of the value, with a last axis for the elements of the primals."""
-    columns = [_cut(stacked, _avals(primals), stacked.ndim - 1) for stacked in stacks]
+    """The Jacobian, from the tangent of each leaf of the value, stacked over all the elements of the primals."""
+    columns = [_cut(x.transpose(*range(1, x.ndim), 0), _avals(primals), x.ndim - 1) for x in stacks]
     return _nest(value, primals, argnums, lambda output, input: columns[output][input])
 
 

@@ -80,11 +80,10 @@ def _transform(
             outputs, _ = traced.watch().outputs(results[:total])
             value, aux = traced.value_and_aux(outputs)
             firsts, seconds = results[total : total + count], results[total + count :]
-            matrix = lambda stacks: from_columns(
-                value, primals, chosen, [x.transpose(*range(1, x.ndim), 0) for x in stacks]
+            first = from_columns(value, primals, chosen, firsts)
+            second = (
+                from_columns(value, primals, chosen, seconds) if is_diagonal else traced.out_tree.unflatten(seconds)
             )
-            first = matrix(firsts)
-            second = matrix(seconds) if is_diagonal else traced.out_tree.unflatten(seconds)
         return pick((value, aux) if has_aux else value, first, second)
 
     return wraps(fun, derivatives, title)

@@ -11,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .. import _compat
+from .. import _compat, pipeline
+from ..ad.context import Context
 from ..config import Config, resolve
 from ..debug.watch import reported
 from ..interpreters.sparsity.colouring import Colouring
+from ..target import current_target
 from .arguments import Argnums
 from .patterns import Derivative, as_number, as_seeds
 from .transforms import linearize, vjp, wraps
@@ -58,7 +60,8 @@ def evaluated(derivative: Derivative, args: Sequence[Any], kwargs: Any) -> tuple
 
     config, sparsity = derivative.config, derivative.sparsity(args, kwargs)
     function, primals = derivative.differentiated(config, args, kwargs)
-    value, result, entries = as_one_program(config, lambda: _entries(function, primals, sparsity._colouring, config))
+    context = Context(config, current_target(), pipeline.SWEEPS, _compat.is_top_level())
+    value, result, entries = as_one_program(context, lambda: _entries(function, primals, sparsity._colouring, config))
     indices = jnp.asarray(np.stack(sparsity.pattern.tocoo().coords, 1, dtype=np.int32))
     matrix = BCOO((entries, indices), shape=sparsity.pattern.shape, indices_sorted=True, unique_indices=True)
     return result, value, matrix

@@ -7,16 +7,10 @@ import jax
 
 from .. import _compat, pipeline
 from ..ad.context import Context
-from ..config import Config
-from ..target import current_target
 
 
-def context_here(config: Config) -> Context:
-    return Context(config, current_target(), pipeline.SWEEPS, _compat.is_top_level())
-
-
-def as_one_program(config: Config, function: Callable[[], Any]) -> Any:
-    """``function()``. Anything may be auxiliary, so only the results that are traced leave the call."""
+def as_one_program(context: Context, function: Callable[[], Any]) -> Any:
+    """``function()``. Only the results that are traced leave the call, so the others may be anything."""
     results: list[Any] = []
 
     def run() -> list[Any]:
@@ -24,5 +18,5 @@ def as_one_program(config: Config, function: Callable[[], Any]) -> Any:
         results.extend([tree, [None if isinstance(x, _compat.Tracer) else x for x in leaves]])
         return [x for x in leaves if isinstance(x, _compat.Tracer)]
 
-    traced = iter(pipeline.natively(context_here(config), run))
+    traced = iter(pipeline.natively(context, run))
     return results[0].unflatten([next(traced) if x is None else x for x in results[1]])

@@ -60,6 +60,23 @@ def test_a_pullback_with_an_effect_runs_once_for_each_row():
     assert len(calls) == 35
 
 
+@pytest.mark.parametrize("name", ["jacfwd", "jacrev"])
+def test_a_branch_on_a_known_value_under_vmap(name):
+    x = np.arange(1.0, 5.0)
+    found = jax.vmap(lambda y: getattr(mj, name)(lambda x: jnp.sin(x) * y if x[0] > 0 else x)(x))(x)
+    np.testing.assert_allclose(found, x[:, None, None] * np.diag(np.cos(x)))
+
+
+@pytest.mark.parametrize("name", ["jacfwd", "jacrev"])
+def test_a_value_that_is_not_differentiated_may_leave_by_any_way(name):
+    def f(x, y):
+        kept = []
+        getattr(mj, name)(lambda x: kept.append(y * 2) or jnp.sin(x))(x)
+        return kept[0]
+
+    np.testing.assert_array_equal(jax.jit(f)(np.ones(3), np.arange(3.0)), [0, 2, 4])
+
+
 HESSIANS = {
     "classifier": (smooth, 400),
     "diffusion": (lambda u: (lax.fori_loop(0, 9, lambda _, u: u + jnp.tanh(jnp.roll(u, 1) - u), u) ** 4).sum(), 128),

@@ -67,6 +67,23 @@ def test_a_product_reads_views_in_place(view, seed):
     assert_gradients(f, [(29, 140), (67, 140)], seed)
 
 
+@pytest.mark.parametrize("vector_bits", WIDTHS)
+@pytest.mark.parametrize(
+    ("formula", "left", "right", "dtype"),
+    [
+        ("mk,ijk->mij", (8, 256), (16, 66, 256), "f4"),  # columns on two axes are padded past the operand's end
+        ("mk,kij->mij", (40, 256), (256, 16, 72), "f4"),
+        ("mk,kn->mn", (24, 2003), (2003, 28), "f4"),  # an epilogue's load that is the same at every column
+        ("mk,kn->mn", (16, 3000), (3000, 9), "f8"),
+    ],
+)
+def test_a_product_stays_within_its_buffers(formula, left, right, dtype, vector_bits):
+    a, b = (np.random.default_rng(shape).integers(-3, 4, shape).astype(dtype) for shape in (left, right))
+    with jax.enable_x64():
+        found = run_guarded(lambda a, b: jnp.einsum(formula, a, b), a, b, vector_bits=vector_bits)
+    np.testing.assert_array_equal(found, np.einsum(formula, a, b))
+
+
 def dropped(q, k, v):
     weights = jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k) / 4)
     kept = jax.random.bits(jax.random.key(0), weights.shape, "uint32") > 2**30

@@ -73,6 +73,7 @@ class Buffer:
     block: Block  # where it came to hold what it does
     start: Position = 0  # in bytes from the pointer
     scratch: Scratch | None = None  # if it lies there
+    is_part: bool = False  # only some of its places are in memory, so a load may not move to where it is not needed
 
     @property
     def code(self) -> Code:
@@ -136,7 +137,7 @@ class Buffer:
         (first, step), lanes = by_lane(offset), lanes_of(offset)
 
         def made(op: str, args: Sequence[Value], displacement: int, lanes: int) -> Value:
-            if is_changing:
+            if is_changing or self.is_part:
                 return code.here(op, args, dtype, displacement, lanes)
             return code.pure(op, args, dtype, displacement, lanes, since=self)
 

@@ -78,7 +78,7 @@ class Local:
         found = dict(zip(axes, self._strides, strict=True))
         strides = tuple(found.get(axis, 0) for axis in range(len(shape)))
         start = (row * self.flat.strides[0] - sum(map(operator.mul, corner, strides))) * self.flat.dtype.itemsize
-        return self.flat.written(shape=shape, room=room, strides=strides, start=start, scratch=None)
+        return self.flat.written(shape=shape, room=room, strides=strides, start=start, scratch=None, is_part=True)
 
 
 class Operands:
@@ -164,7 +164,7 @@ class Operands:
             ranges[old] = in_vectors(ranges[old], lanes)
             write_turned(buffer, functools.partial(element, self._reader()), old, last, lanes, ranges)
         else:
-            plan = Plan(right.shape, tuple(range(last + 1)), last, lanes)
+            plan = Plan(room, tuple(range(last + 1)), last, lanes)  # the ranges reach into its padding
             Nest(code, plan, [Store(plan, element, buffer)], self._reader).emit(ranges)
         load = functools.partial(local.flat.load, is_changing=True)
         return Operand(load, lambda column, at: (*at.in_block, column), local.flat)

@@ -29,7 +29,7 @@ def write_turned(
     with contextlib.ExitStack() as loops:
         for axis in sorted(range(len(ranges)), key=lambda axis: (axis == old, axis == new)):
             step = lanes if axis in (old, new) else 1
-            counter = loops.enter_context(code.loop(*ranges[axis], (0, (buffer.shape[axis] - 1) // step)))
+            counter = loops.enter_context(code.loop(*ranges[axis], (0, (buffer.room[axis] - 1) // step)))
             place[axis] = position(counter) * step
 
         def moved(along_old: Any, along_new: Any) -> Place:
