@@ -9,6 +9,7 @@ import traceback
 import jax
 
 from .arrays import compare_with_xla
+from .products import compare_with_float64
 from .programs import random_program
 from .referee import judge
 
@@ -18,7 +19,9 @@ def main():
     parser.add_argument("--minutes", type=float, default=1, help="start no program after this long")
     parser.add_argument("--first", type=int, default=1000, help="the seed to count up from; the tests use lower ones")
     parser.add_argument("--seeds", type=int, nargs="+", help="judge just these")
-    parser.add_argument("--arrays", action="store_true", help="compare native kernels with XLA on programs of arrays")
+    parser.add_argument(
+        "--arrays", action="store_true", help="check native kernels, on programs of arrays and products"
+    )
     options = parser.parse_args()
     deadline = time.monotonic() + 60 * options.minutes
     seeds = options.seeds or itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.count(options.first))
@@ -27,6 +30,7 @@ def main():
         for seed in seeds:
             print(seed, flush=True)  # first, as a fault may end the process
             compare_with_xla(seed)
+            compare_with_float64(seed)
         return
 
     count, compared, failed = 0, 0, []

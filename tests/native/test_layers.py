@@ -1,5 +1,7 @@
 """Products and attention between guard pages, at awkward sizes and both widths, against float64."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -82,6 +84,20 @@ def test_a_product_stays_within_its_buffers(formula, left, right, dtype, vector_
     with jax.enable_x64():
         found = run_guarded(lambda a, b: jnp.einsum(formula, a, b), a, b, vector_bits=vector_bits)
     np.testing.assert_array_equal(found, np.einsum(formula, a, b))
+
+
+def test_a_function_that_is_stored_in_the_nest_of_its_only_reader():
+    def f(x, w, bias):
+        return jnp.sin(jax.lax.conv_general_dilated(jnp.tanh(x), w, (1, 1), "SAME") / 20 + bias).sum()
+
+    assert_gradients(f, [(2, 64, 54, 36), (3, 64, 2, 3), (1, 3, 1, 1)], 1)
+
+
+def test_a_perceptron_stores_little_more_than_its_layers():
+    """Each activation is computed from its layer's product wherever it is read."""
+    x, w = jnp.ones((2048, 256)), jnp.ones((256, 256))
+    f = lambda ws, x: functools.reduce(lambda x, w: jax.nn.gelu(x @ w + 1), ws, x).var()
+    assert mj.prepare_gradient_cache(f, [w] * 4, x).memory_analysis().temp_size_in_bytes < 8 * x.nbytes
 
 
 def dropped(q, k, v):

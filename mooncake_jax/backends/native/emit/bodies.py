@@ -294,7 +294,7 @@ class _Frame:
             isinstance(node, (Formula, Product)) and node.order is None and not getattr(node, "is_stacked", False)
         )
         is_free = self.sums[node] is old if node in self.sums else bool(self.owned.get(old))
-        if not is_plain or not is_free or node in self._placed or node.size < _LEAST_REUSED:
+        if not is_plain or not is_free or old in step.nodes or node in self._placed or node.size < _LEAST_REUSED:
             return False
         is_alike = (old.shape, old.dtype) == (node.shape, node.dtype) and self.arrays[old].lane == node.plan.lane
         is_alike = is_alike and (not node.is_dense or self.arrays[old].is_row_major)  # type: ignore[union-attr]
