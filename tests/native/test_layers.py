@@ -100,6 +100,14 @@ def test_a_perceptron_stores_little_more_than_its_layers():
     assert mj.prepare_gradient_cache(f, [w] * 4, x).memory_analysis().temp_size_in_bytes < 8 * x.nbytes
 
 
+@pytest.mark.parametrize("formula", ["mk,kn->mn", "km,kn->mn", "nk,mk->mn"])
+def test_an_operand_that_is_cut_from_joined_arrays(formula):
+    """Its last block reaches into a piece that is not needed."""
+    f = lambda a, b: jnp.einsum(formula, jnp.sin(jnp.concatenate([a, a @ a])[:100]), b)
+    a, b = np.random.default_rng(0).standard_normal((2, 100, 100), "f4")
+    np.testing.assert_allclose(run_guarded(f, a, b), np.einsum(formula, np.sin(a), b), atol=1e-4)
+
+
 def dropped(q, k, v):
     weights = jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k) / 4)
     kept = jax.random.bits(jax.random.key(0), weights.shape, "uint32") > 2**30

@@ -271,7 +271,7 @@ class _Frame:
             nest.emit([ranges[axis] for axis in first.plan.loops], task)
 
         def fetch(place: Place) -> None:
-            read = Fetcher(code, self.arrays, step.products)
+            read = Fetcher(code, self.arrays)
             for sink in sinks:
                 sink.look_ahead(read, [place[axis] for axis in first.plan.loops])
 

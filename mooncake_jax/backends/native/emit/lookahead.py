@@ -2,9 +2,9 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 
-from ..arrays.nodes import Elementwise, Node
+from ..arrays.nodes import Elementwise, Flattened, Formula, Node
 from ..arrays.plans import Shape
 from ..code.buffers import ALIGNMENT, Buffer
 from ..code.builder import Code
@@ -19,12 +19,11 @@ _TERMS_FOR_LINE = 8  # a tile that fetched more often would wait for memory itse
 class Fetcher(Reader):
     """It fetches what a ``Reader`` would load. Only signed integers, which may be indices, have their true values."""
 
-    def __init__(self, code: Code, arrays: Mapping[Node, Array], absent: Sequence[Node] = ()) -> None:
-        super().__init__(code, arrays)
-        self._absent = absent
-
     def __call__(self, node: Node, place: Place) -> Value:
-        return self.code.constant(0, node.dtype) if node in self._absent else super().__call__(node, place)
+        """What is not in memory is a product under way, or lies only at places outside the array."""
+        held = node.sources[0] if isinstance(node, Flattened) else node
+        is_there = node in self._arrays or held in self._arrays or isinstance(node, Formula)
+        return super().__call__(node, place) if is_there else self.code.constant(0, node.dtype)
 
     def _load(self, array: Array, place: Place) -> Value:
         if isinstance(array, Buffer) and array.is_far:

@@ -113,10 +113,14 @@ def positions_in(code: Code, plan: Plan, counters: Sequence[Value]) -> list[Posi
 class _Probe:
     """The loops of one kind of nest, in code that is thrown away. As a ``Read``, it notes what is asked for."""
 
-    def __init__(self, plan: Plan, like: Code) -> None:
+    def __init__(self, plan: Plan, like: Code, is_in_blocks: bool = False) -> None:
+        """The last of some blocks may reach past the end, and what it would read there must be at hand too."""
         self.code, self.counts = Code(like.lanes, like.vector_bits), plan.counts(like.lanes)
         self._open = contextlib.ExitStack()
-        counters = [self._open.enter_context(self.code.loop(0, count)) for count in self.counts]
+        loops = (
+            self.code.loop(0, count, (0, 2 * count + like.lanes) if is_in_blocks else None) for count in self.counts
+        )
+        counters = [*map(self._open.enter_context, loops)]
         self.positions = positions_in(self.code, plan, counters)
         self.asked: list[tuple[Node, Place]] = []
         self._runs: dict[Place, int] = {}
@@ -311,7 +315,7 @@ class Schedule:
             plan = Plan(
                 node.shape, (*(axis for axis in plan.loops if axis != node.plan.lane), node.plan.lane), node.plan.lane
             )
-        probe = _Probe(plan, self._code)
+        probe = _Probe(plan, self._code, is_in_blocks=True)
         self._ask(node, step.aside(probe, repeats), map(node.own, plan.places(probe.positions)))
 
     def _nest_to_join(
