@@ -138,6 +138,7 @@ NATIVE_TILE_QUERIES = 64  # of attention, under a mask that skips scores; twice 
 NATIVE_LEAST_MAPPED = 2**22  # bytes of scratch memory that are worth keeping from call to call
 # In nanoseconds for each call, the least estimated gain that is worth compiling a kernel for.
 NATIVE_LEAST_GAIN: float = 5000
+NATIVE_LEAST_ASYNCHRONOUS = 2**25  # operations of a kernel, beside which waking another thread is nothing
 NATIVE_USUAL_OPS = 200  # a longer kernel takes longer to compile, and must gain more in proportion
 NATIVE_MOST_PHASES = 16  # of a convolution over a dilated input, each of which has code of its own
 # Larger matrices go to LAPACK, as do batches of this size. Longer rows go to XLA's sort.

@@ -290,3 +290,11 @@ def test_recomputed_activations_are_not_stored():
     assert kernels(mj.grad(loss), ws, x) == 1
     memory = jax.jit(mj.grad(loss)).lower(ws, x).compile().memory_analysis().temp_size_in_bytes
     assert memory < 2 * (len(ws) - 1) * x.size * 4  # to keep both sides of each activation
+
+
+def test_xla_does_not_take_a_long_kernel_for_a_cheap_program():
+    """It would run that on the caller's thread, and a training loop could not prepare its next batch meanwhile."""
+    w = np.ones((256, 256), "f4")
+    gradient = mj.grad(lambda w: jnp.tanh(jnp.tanh(w @ w) @ w).sum())
+    assert kernels(gradient, w) == 1
+    assert jax.jit(gradient).lower(w).compile().cost_analysis()["flops"] >= 1000

@@ -45,6 +45,7 @@ class Kernel:
     keepalive: Sequence[Any]
     copied: int  # elements, for the cost model
     overwrites: Mapping[int, int]  # by output, the input that it is written over
+    is_long: bool
 
     def __str__(self) -> str:
         return "\n".join(printed(self.code.root))
@@ -65,7 +66,10 @@ class Kernel:
 
     def __call__(self, *arrays: Any) -> Sequence[Any]:
         call = _Call(self.compiled(), self.out_avals, self.scratch_size, self.keepalive, self.overwrites)
-        return _kernel_p.bind(*arrays, *self.constants, call=call)[:-1]
+        # XLA sees no arithmetic in a kernel, and runs a program of under 1,000 operations on the thread that calls it.
+        # With an operand that takes more, and is never read, the call returns at once, as JAX's own do.
+        ballast = [jax.lax.iota(np.uint8, 2048) * np.uint8(3)] if self.is_long else []
+        return _kernel_p.bind(*arrays, *self.constants, *ballast, call=call)[:-1]
 
 
 def generate(program: Program, target: Target, overwrites: Mapping[int, int] = {}) -> Kernel:
@@ -96,6 +100,7 @@ def generate(program: Program, target: Target, overwrites: Mapping[int, int] = {
         memory.keepalive,
         memory.copied,
         body.overwrites,
+        costs.work(program) >= tuning.NATIVE_LEAST_ASYNCHRONOUS,
     )
 
 
