@@ -257,9 +257,9 @@ def with_kernels(program: Program, context: Context) -> Program:
     return _with_kernels(program, context.target) if context.native else program
 
 
-def natively(context: Context, run: Callable[[], Any]) -> Any:
+def natively(context: Context, run: Callable[[], Any], asynchronous: bool = False) -> Any:
     """``run()``, which replays derived programs. The NATIVE stage will see them as one, when they are lowered."""
-    return in_form(_with_kernels, run) if context.native else run()
+    return in_form(_with_asynchronous_kernels if asynchronous else _with_kernels, run) if context.native else run()
 
 
 def runner(program: Program, context: Context) -> Callable[..., Sequence[Any]]:
@@ -277,3 +277,7 @@ def regions_in(program: Program, context: Context) -> list[Region]:
 
 def _with_kernels(program: Program, target: Target, donated: Mapping[int, int] = {}) -> Program:
     return program if target.partitioned or target.exported else with_regions_compiled(program, target, donated)
+
+
+def _with_asynchronous_kernels(program: Program, target: Target) -> Program:
+    return _with_kernels(program, dataclasses.replace(target, asynchronous=True))

@@ -37,6 +37,7 @@ class Target:
     # These two are known only at lowering.
     partitioned: bool = False  # XLA will go on to split the arrays among devices
     exported: bool = False  # it may be partitioned later, and may not ask for layouts
+    asynchronous: bool = False  # a call should return before it is done, however short its kernels
 
     @property
     def is_cpu(self) -> bool:

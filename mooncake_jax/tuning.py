@@ -138,7 +138,7 @@ NATIVE_TILE_QUERIES = 64  # of attention, under a mask that skips scores; twice 
 NATIVE_LEAST_MAPPED = 2**22  # bytes of scratch memory that are worth keeping from call to call
 # In nanoseconds for each call, the least estimated gain that is worth compiling a kernel for.
 NATIVE_LEAST_GAIN: float = 5000
-NATIVE_LEAST_ASYNCHRONOUS = 2**25  # operations of a kernel, beside which waking another thread is nothing
+NATIVE_LEAST_ASYNCHRONOUS = 2**28  # operations of a kernel, beside which waking another thread is nothing
 NATIVE_USUAL_OPS = 200  # a longer kernel takes longer to compile, and must gain more in proportion
 NATIVE_MOST_PHASES = 16  # of a convolution over a dilated input, each of which has code of its own
 # Larger matrices go to LAPACK, as do batches of this size. Longer rows go to XLA's sort.
@@ -148,6 +148,7 @@ NATIVE_LARGEST_MATRIX, NATIVE_LONGEST_SORT = 16, 64
 
 JACOBIAN_LEAST_BLOCK, JACOBIAN_MOST_BLOCKS = 16, 8  # a dense Jacobian's rows or columns at a time, and so many times
 SPARSE_MOST_ENTRIES = 2**27  # of a pattern, and links of its graph. At 16 bytes an entry, such a matrix takes 2 GB
+SPARSE_MOST_OVERLAPPED = 2**14  # entries. With more, changing threads costs more than overlapping with Python gains
 SPARSE_MOST_LINKS = 2**25  # for one product or loop. Beyond that, it is taken for dense in what it could touch
 SPARSE_MOST_STEPPED = 2**22  # ops, in all the steps of a loop that is followed step by step: about a minute
 LAPLACIAN_DENSE_SHARE = 0.6  # where an element depends on this share of the inputs, all get a slot for every one

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .. import _compat, pipeline
+from .. import _compat, pipeline, tuning
 from ..ad.context import Context
 from ..config import Config, resolve
 from ..debug.watch import reported
@@ -61,7 +61,11 @@ def evaluated(derivative: Derivative, args: Sequence[Any], kwargs: Any) -> tuple
     config, sparsity = derivative.config, derivative.sparsity(args, kwargs)
     function, primals = derivative.differentiated(config, args, kwargs)
     context = Context(config, current_target(), pipeline.SWEEPS, _compat.is_top_level())
-    value, result, entries = as_one_program(context, lambda: _entries(function, primals, sparsity._colouring, config))
+    run = lambda: _entries(function, primals, sparsity._colouring, config)
+    # Python takes as long to put a BCOO together as a small kernel does to fill it, so the two should overlap.
+    value, result, entries = as_one_program(
+        context, run, asynchronous=sparsity.pattern.nnz <= tuning.SPARSE_MOST_OVERLAPPED
+    )
     indices = jnp.asarray(np.stack(sparsity.pattern.tocoo().coords, 1, dtype=np.int32))
     matrix = BCOO((entries, indices), shape=sparsity.pattern.shape, indices_sorted=True, unique_indices=True)
     return result, value, matrix

@@ -9,7 +9,7 @@ from .. import _compat, pipeline
 from ..ad.context import Context
 
 
-def as_one_program(context: Context, function: Callable[[], Any]) -> Any:
+def as_one_program(context: Context, function: Callable[[], Any], asynchronous: bool = False) -> Any:
     """``function()``. Only the results that are traced leave the call, so the others may be anything."""
     results: list[Any] = []
 
@@ -18,5 +18,5 @@ def as_one_program(context: Context, function: Callable[[], Any]) -> Any:
         results.extend([tree, [None if isinstance(x, _compat.Tracer) else x for x in leaves]])
         return [x for x in leaves if isinstance(x, _compat.Tracer)]
 
-    traced = iter(pipeline.natively(context, run))
+    traced = iter(pipeline.natively(context, run, asynchronous))
     return results[0].unflatten([next(traced) if x is None else x for x in results[1]])

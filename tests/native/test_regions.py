@@ -294,7 +294,7 @@ def test_recomputed_activations_are_not_stored():
 
 def test_xla_does_not_take_a_long_kernel_for_a_cheap_program():
     """It would run that on the caller's thread, and a training loop could not prepare its next batch meanwhile."""
-    w = np.ones((256, 256), "f4")
+    w = np.ones((512, 512), "f4")
     gradient = mj.grad(lambda w: jnp.tanh(jnp.tanh(w @ w) @ w).sum())
     assert kernels(gradient, w) == 1
     assert jax.jit(gradient).lower(w).compile().cost_analysis()["flops"] >= 1000

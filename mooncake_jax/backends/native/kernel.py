@@ -45,7 +45,7 @@ class Kernel:
     keepalive: Sequence[Any]
     copied: int  # elements, for the cost model
     overwrites: Mapping[int, int]  # by output, the input that it is written over
-    is_long: bool
+    is_asynchronous: bool
 
     def __str__(self) -> str:
         return "\n".join(printed(self.code.root))
@@ -68,7 +68,7 @@ class Kernel:
         call = _Call(self.compiled(), self.out_avals, self.scratch_size, self.keepalive, self.overwrites)
         # XLA sees no arithmetic in a kernel, and runs a program of under 1,000 operations on the thread that calls it.
         # With an operand that takes more, and is never read, the call returns at once, as JAX's own do.
-        ballast = [jax.lax.iota(np.uint8, 2048) * np.uint8(3)] if self.is_long else []
+        ballast = [jax.lax.iota(np.uint8, 2048) * np.uint8(3)] if self.is_asynchronous else []
         return _kernel_p.bind(*arrays, *self.constants, *ballast, call=call)[:-1]
 
 
@@ -100,7 +100,7 @@ def generate(program: Program, target: Target, overwrites: Mapping[int, int] = {
         memory.keepalive,
         memory.copied,
         body.overwrites,
-        costs.work(program) >= tuning.NATIVE_LEAST_ASYNCHRONOUS,
+        target.asynchronous or costs.work(program) >= tuning.NATIVE_LEAST_ASYNCHRONOUS,
     )
 
 
