@@ -17,6 +17,7 @@ from ..ad.cotangents import zero_tangent
 from ..ir.stage import stage
 from ..ir.traits import ELEMENTWISE, JOINS, REARRANGEMENTS, SELECTS
 from ..ir.types import is_differentiable
+from ..target import target_of
 from . import arguments
 
 Column = Callable[[Any], list[Any]]  # from the index of a basis vector
@@ -59,10 +60,10 @@ def on_basis(
 
 
 def _suits_blocks(at: Column, count: int, context: Context) -> bool:
-    """On one CPU, blocks take less memory and no more time. They overlap, so the map must have no effects."""
+    """On one CPU, blocks take less memory and about as long. They overlap, so the map must have no effects."""
     if not isinstance(count, int) or count < 2 * tuning.JACOBIAN_LEAST_BLOCK or not context.native:
         return False
-    if jax.default_backend() != "cpu" or not jax.sharding.get_abstract_mesh().empty:
+    if not target_of(()).is_cpu or not jax.sharding.get_abstract_mesh().empty:
         return False
     program, _ = stage(at, jax.typeof(jnp.zeros((), int)))
     if program.names <= _FUSED:  # nothing is stored anyway

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection
 from typing import Any
 
+from ...ir.products import sides
 from ...ir.program import Atom, Op, Var
 from ...ir.traits import ELEMENTWISE
 
@@ -34,9 +35,9 @@ def operand_axes(op: Op, axis: int) -> Axes | None:
 
 
 def _product_axes(op: Op, axis: int) -> Axes:
-    summed, batch = op.params["dimension_numbers"]
-    left, right = ([a for a in range(x.aval.ndim) if a not in (*summed[s], *batch[s])] for s, x in enumerate(op.inputs))
-    return list([*zip(*batch), *((own, None) for own in left), *((None, own) for own in right)][axis])
+    left, right = sides(op.params["dimension_numbers"], [atom.aval.ndim for atom in op.inputs])
+    free = *((own, None) for own in left.free), *((None, own) for own in right.free)
+    return list([*zip(left.batch, right.batch), *free][axis])
 
 
 def _gather_axes(op: Op, axis: int) -> Axes | None:
